@@ -26,6 +26,7 @@
 mod arrays;
 mod breakdown;
 mod compile;
+mod composites;
 mod convert;
 mod error;
 mod excerpt;
@@ -59,6 +60,7 @@ mod verify;
 pub use arrays::{ArrayError, write_arrays};
 pub use breakdown::{Breakdown, KernelSummary, OpTime, UnitUse};
 pub use compile::{Compiled, Stage, compile};
+pub use composites::{CompositeSummary, FlashSaving};
 pub use error::{Cause, Error};
 pub use excerpt::Excerpt;
 pub use grad::{ArgumentCheck, GradientReport, check_gradient};

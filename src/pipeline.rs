@@ -153,6 +153,9 @@ impl<'a> Pipeline<'a> {
             return Self::start_partitioned(input, options, default_chip, known);
         }
         let mut module = rewrite::lift_variables(rewrite::inline(input)?)?;
+        if step.is_none() {
+            crate::composites::fuse(&mut module, &options);
+        }
         let replicas = replicas::take(&mut module, given)?;
         if options.ignore_annotations {
             module = unannotate(&module);

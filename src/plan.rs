@@ -15,7 +15,9 @@ use crate::summary::{
     CollectiveSummary, LargeValue, MemorySplit, ModelSummary, RegionSummary, Shortfall, Summary, TimeSplit,
 };
 use crate::target::real_axes;
-use crate::{Cause, Error, Figures, ModelStep, Options, Program, RewriteSummary, SearchSummary, write_file};
+use crate::{
+    Cause, CompositeSummary, Error, Figures, ModelStep, Options, Program, RewriteSummary, SearchSummary, write_file,
+};
 
 /// The chip of the cluster when none is named.
 pub(crate) const DEFAULT_CHIP: &str = "ideal";
@@ -94,10 +96,12 @@ fn make_plan(program: &Program, options: &Options) -> Result<Plan, Cause> {
 
 /// Takes an optimized program through the rest of the passes.
 fn finish(program: &Program, optimized: Pipeline) -> Result<Plan, Cause> {
+    let census = optimized.step.is_none().then(|| shardwright_rewrite::recognize(&optimized.module));
     let mut pipeline = optimized.partition()?;
     let report = pipeline.simulate()?;
-    let Pipeline { module, cluster, step, rewriting, search, .. } = pipeline;
-    let summary = summarize(program, &module, &cluster, &report, step, rewriting, search);
+    let Pipeline { module, cluster, step, rewriting, search, options, .. } = pipeline;
+    let composites = census.and_then(|census| CompositeSummary::of(census, &options, &module, &cluster, &report));
+    let summary = Summary { composites, ..summarize(program, &module, &cluster, &report, step, rewriting, search) };
     Ok(Plan { module, cluster, report, summary })
 }
 
@@ -130,6 +134,7 @@ fn summarize(
             step,
         }),
         rewriting,
+        composites: None,
         step_seconds: report.step_seconds,
         time: TimeSplit {
             matrix_seconds: split.matrix,

@@ -7,7 +7,7 @@ use serde::{Serialize, Serializer};
 use shardwright_simulator::Report;
 
 use crate::units::{bytes, count, flops, large, percent, seconds};
-use crate::{Breakdown, LinkSummary, ModelStep, RewriteSummary, SearchSummary};
+use crate::{Breakdown, CompositeSummary, LinkSummary, ModelStep, RewriteSummary, SearchSummary};
 
 /// How many entries of each list the text shows. JSON has them all.
 const COLLECTIVES_SHOWN: usize = 5;
@@ -70,6 +70,9 @@ pub struct Summary {
     /// What equality saturation did, if it ran.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub rewriting: Option<RewriteSummary>,
+    /// The softmaxes, norms and attentions of an imported program, if it has any.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub composites: Option<CompositeSummary>,
     /// After a search, how far its best plan is above the lower bound of the additive cost model: 0.01 is 1%.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub gap: Option<f64>,
@@ -237,6 +240,7 @@ impl Display for Summary {
         )?;
         let rest = and_more(self.uncosted.len(), UNCOSTED_SHOWN);
         section(f, "Uncosted", self.uncosted.iter().take(UNCOSTED_SHOWN).cloned().chain(rest))?;
+        section(f, "Found", self.composites.iter().flat_map(|composites| composites.lines(self.fits)))?;
         section(f, "Rewrites", self.rewriting.as_ref().and_then(RewriteSummary::line))?;
         self.search.iter().flat_map(SearchSummary::sections).try_for_each(|(title, lines)| section(f, title, lines))?;
         self.write_collectives(f)?;

@@ -151,6 +151,12 @@ impl Signature {
         {
             return pass.flops(&sizes);
         }
+        if let Op::Composite(composite) = self.op
+            && let Ok(part) = composite.name.parse::<attention::Part>()
+            && let Some(flops) = part.flops(&self.rule, &tiles.clone().map(|size| size as usize).collect::<Shape>())
+        {
+            return flops;
+        }
         2.0 * tiles.product::<f64>()
     }
 

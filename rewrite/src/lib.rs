@@ -16,6 +16,7 @@
 //! ```
 
 mod batch;
+mod composites;
 mod egraph;
 mod factors;
 mod grad;
@@ -30,6 +31,7 @@ mod unroll;
 mod variables;
 
 pub use batch::{BatchError, batch_arguments, batch_size, split_batch};
+pub use composites::{Census, fuse_attention, recognize};
 pub use grad::{
     CheckError, GradError, GradientCheck, Keep, Remat, check_gradient, gradient, name_value, stop_gradient, strip_marks,
 };

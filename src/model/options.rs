@@ -55,7 +55,7 @@ pub struct ModelOptions {
     #[arg(long, value_name = "NAME,...", value_delimiter = ',', value_parser = one_of::<ValueName>(ValueName::VARIANTS))]
     pub offload: Vec<ValueName>,
 
-    /// How attention is computed [default: flash]
+    /// How attention is computed [default: flash for a model, and as it is written for StableHLO]
     #[arg(long, value_parser = one_of::<AttentionMethod>(AttentionMethod::VARIANTS))]
     pub attention: Option<AttentionMethod>,
 }
@@ -114,7 +114,6 @@ impl ModelOptions {
             ("--seq", self.seq.is_some()),
             ("--dtype", self.dtype.is_some()),
             ("--parallel with more than pp", self.parallel.is_some_and(|parallel| parallel.devices() > parallel.pp)),
-            ("--attention", self.attention.is_some()),
             ("--remat", self.remat.is_some()),
             ("--offload", !self.offload.is_empty()),
         ])

@@ -3,6 +3,7 @@
 mod attention;
 mod microbatch;
 mod offload;
+mod recognized;
 
 use shardwright::cluster::Cluster;
 use shardwright::graph::eval::{Tensor, Tolerance, compare, evaluate};

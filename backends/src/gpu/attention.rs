@@ -6,7 +6,7 @@
 
 use shardwright_graph::Region;
 use shardwright_graph::analysis::Group;
-use shardwright_graph::attention::{Kernel, Pass};
+use shardwright_graph::attention::{BLOCK, Fused, Pass};
 
 use super::{Cost, Gpu, Grid, SPLITS, STORE_COST};
 
@@ -20,12 +20,11 @@ const SUM_BYTES: f64 = 4.0;
 /// The cost of `group`, if it is attention.
 pub(super) fn cost(region: &Region, group: &Group, gpu: Gpu) -> Option<Cost> {
     let (node, work, chip) = (&region[group.anchor], &group.work, gpu.chip);
-    let (kernel, operands) = (Kernel::of(node)?, work.matrix_operands?);
-    let [query, value] = [0, 2].map(|at| region.ty(node.operands[at]).shape());
-    let [batch, queries, heads, sharing, head_size] = [0, 1, 2, 3, 4].map(|dim| query[dim] as f64);
-    let (keys, value_size, tile) = (value[1] as f64, value[3] as f64, TILE as f64);
+    let (fused, operands) = (Fused::of(region, node)?, work.matrix_operands?);
+    let [batch, queries, heads, sharing, head_size, keys, value_size] = fused.sizes.map(|size| size as f64);
+    let (kernel, tile) = (fused.kernel, TILE as f64);
     let (element, both_sizes) = (f64::from(operands.0.bits()) / 8.0, head_size + value_size);
-    let scores = batch * queries * heads * sharing * keys * kernel.visited_share(node);
+    let scores = batch * queries * heads * sharing * keys * fused.visited_share(BLOCK);
     let softmax = chip.vector.cycles(work) / scores * gpu.multiprocessors / chip.clock_hz;
 
     // Going forwards, the query heads that share a key head share blocks too.
@@ -45,7 +44,7 @@ pub(super) fn cost(region: &Region, group: &Group, gpu: Gpu) -> Option<Cost> {
     // A block's first loads and last stores have nothing to hide behind.
     let waits = if stored > 0.0 { 2.0 * chip.memory.latency_seconds } else { 0.0 };
     let ends = waits + gpu.load_seconds(rows * (loaded + stored * STORE_COST));
-    let all_visits = (visited / tile).ceil() * kernel.visited_share_in_blocks(node, TILE);
+    let all_visits = (visited / tile).ceil() * fused.visited_share(TILE);
     let grid = |splits: f64| {
         let visits = (all_visits / splits).max(1.0);
         Grid {

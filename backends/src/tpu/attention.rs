@@ -7,7 +7,7 @@
 use std::ops::Range;
 
 use shardwright_graph::analysis::Group;
-use shardwright_graph::attention::{self, BLOCK, Pass};
+use shardwright_graph::attention::{self, BLOCK, Fused, Pass};
 use shardwright_graph::{Attributes, Axes, BinaryOp, Node, Op, Region, Rule, Shape, Type};
 use shardwright_simulator::{Affine, Instruction, Kernel, Loop, Machine, Operation, SUBLANES, Semaphore, Unit, Window};
 use smallvec::smallvec;
@@ -68,17 +68,32 @@ impl Call {
         (selects <= usize::from(is_masked)).then_some(call)
     }
 
-    /// The code for `node`, in the blocks that are quickest within a scratchpad of `bytes`. Long ones hide latencies,
+    /// A call of the kernel that the recognized attention `node` is priced as.
+    pub fn standing_for(node: &Node, fused: &Fused) -> Self {
+        let (arguments, devices) = (fused.types(), fused.all_queries.div_ceil(fused.sizes[1].max(1)));
+        let split = if fused.kernel.attention.causal && devices > 1 { Axes::all(devices) } else { Axes::NONE };
+        Self {
+            rule: fused.rule(),
+            attributes: node.attributes,
+            tensors: (0..arguments.len()).collect(),
+            arguments,
+            split,
+        }
+    }
+
+    /// The code for `fused`, in the blocks that are quickest within a scratchpad of `bytes`. Long ones hide latencies,
     /// and short ones skip more of a mask.
-    pub fn kernel(&self, node: &Node, bytes: u64, machine: &Machine) -> Option<Kernel> {
+    pub fn kernel(&self, fused: attention::Kernel, bytes: u64, machine: &Machine) -> Option<Kernel> {
         let blocks = (0..).map(|halvings| LONGEST >> halvings).take_while(|&block| block >= SUBLANES);
         let cycles = |kernel: &Kernel| machine.time_kernel(kernel).map_or(u64::MAX, |time| time.cycles);
-        blocks.filter_map(|block| self.in_blocks(node, block, bytes)).take(3).min_by_key(cycles)
+        blocks.filter_map(|block| self.in_blocks(fused, block, bytes)).take(3).min_by_key(cycles)
     }
 
     /// The code in blocks of `block` queries and keys, if they fit.
-    pub fn in_blocks(&self, node: &Node, block: usize, bytes: u64) -> Option<Kernel> {
-        let fused = attention::Kernel::of(node).filter(|_| self.arguments.iter().all(|ty| ty.elements() > 0))?;
+    pub fn in_blocks(&self, fused: attention::Kernel, block: usize, bytes: u64) -> Option<Kernel> {
+        if self.arguments.iter().any(|ty| ty.elements() == 0) {
+            return None;
+        }
         let sides = if fused.pass == Pass::KeyGradients { [KEY, QUERY] } else { [QUERY, KEY] };
         let fusion = &Fusion::copy(self.ty(QUERY));
         let mut pad = Scratchpad::new(fusion, self.arguments.clone());

@@ -261,8 +261,9 @@ fn attention_and_its_gradients_give_the_reference_results_in_small_blocks() {
             // A log-sum-exp is never far below a score.
             inputs.get_mut(4).into_iter().for_each(|sums| *sums = Tensor::from_integers(sums.ty(), (4..8).cycle()));
             let decomposition = Module::new(Mesh::default(), Function::new("main", node.regions[0].clone()));
+            let fused = shardwright_graph::attention::Kernel::of(node).unwrap();
             let (kernel, expected) =
-                (call.in_blocks(node, 8, u64::MAX).unwrap(), evaluate(&decomposition, &inputs).unwrap());
+                (call.in_blocks(fused, 8, u64::MAX).unwrap(), evaluate(&decomposition, &inputs).unwrap());
             let got = execute(CORE, &kernel, &inputs).unwrap_or_else(|error| panic!("{error}\n{kernel}"));
             for (got, expected) in got[inputs.len()..].iter().zip(&expected) {
                 assert_eq!(compare(got, expected, Tolerance::new(1e-4, 1e-4)), Ok(()), "{attention:?}\n{kernel}");

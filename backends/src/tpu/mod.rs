@@ -23,8 +23,9 @@ use fusion::Fusion;
 use rustc_hash::FxHashMap;
 use shardwright_cluster::Cluster;
 use shardwright_graph::analysis::{Group, GroupKind};
+use shardwright_graph::attention::{Fused, Recognized};
 use shardwright_graph::{Collective, Module, Op, Region, Type};
-use shardwright_simulator::{Kernel, KernelId, Machine, Program};
+use shardwright_simulator::{Kernel, KernelId, Machine, Program, Unit};
 use tiling::Room;
 
 pub use crate::regions::listing;
@@ -40,7 +41,8 @@ pub fn lower(module: &Module, cluster: &Cluster) -> Result<Program, LowerError> 
 
 pub(crate) fn lower_code(code: Code, cluster: &Cluster) -> Result<Program, LowerError> {
     let machine = Machine::new(cluster)?;
-    let mut target = Tpu { cluster, machine, known: FxHashMap::default(), attentions: FxHashMap::default() };
+    let (known, attentions, recognized) = <_>::default();
+    let mut target = Tpu { cluster, machine, known, attentions, recognized };
     schedule::program(code, Library::new(cluster, machine, &mut target))
 }
 
@@ -50,6 +52,8 @@ struct Tpu<'a> {
     /// By the fusion, and whether it is a product that opens the program.
     known: FxHashMap<(Fusion, bool), Option<KernelId>>,
     attentions: FxHashMap<Call, Option<KernelId>>,
+    /// The cycles of the kernels that recognized attention is priced as.
+    recognized: FxHashMap<Call, Option<u64>>,
 }
 
 impl Tpu<'_> {
@@ -74,13 +78,26 @@ impl Target for Tpu<'_> {
             GroupKind::Transfer => None,
             GroupKind::Other => {
                 let (call, bytes) = (Call::of(region, group)?, self.cluster.chip().scratchpad.bytes);
-                let lower = |call: &Call| {
-                    call.kernel(&region[group.anchor], bytes, &self.machine).map(|kernel| kernels.push(kernel))
-                };
+                let fused = Fused::of(region, &region[group.anchor])?;
+                let lower =
+                    |call: &Call| call.kernel(fused.kernel, bytes, &self.machine).map(|kernel| kernels.push(kernel));
                 *self.attentions.entry(call).or_insert_with_key(lower)
             }
             _ => self.tiled(Fusion::of(region, group)?, kernels),
         }
+    }
+
+    /// Recognized attention takes as long as our own kernel of its sizes, unless its masks or its precision bound it.
+    fn cost(&mut self, region: &Region, group: &Group) -> Option<(f64, Unit)> {
+        let (node, chip) = (&region[group.anchor], self.cluster.chip());
+        let fused = Recognized::of(node).and_then(|_| Fused::of(region, node))?;
+        let time = |call: &Call| {
+            let kernel = call.kernel(fused.kernel, chip.scratchpad.bytes, &self.machine)?;
+            self.machine.time_kernel(&kernel).ok().map(|time| time.cycles)
+        };
+        let cycles = (*self.recognized.entry(Call::standing_for(node, &fused)).or_insert_with_key(time))?;
+        let seconds = cycles as f64 / chip.clock_hz;
+        (seconds >= self.cluster.roofline_seconds(&group.work)).then_some((seconds, Unit::Matrix))
     }
 
     fn copy(&mut self, ty: Type, kernels: &mut Kernels) -> Option<KernelId> {

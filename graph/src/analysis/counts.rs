@@ -9,7 +9,7 @@ use super::loops::counted_loop_in;
 use super::matrix_flops;
 use super::role::is_uncosted;
 use super::scope::Scope;
-use crate::attention::Kernel;
+use crate::attention::Fused;
 use crate::{Collective, CollectiveKind, Groups, Node, Op, Region, Shape};
 
 /// What one device computes and sends.
@@ -55,8 +55,8 @@ impl<'a> Counts<'a> {
             match &node.op {
                 Op::Dot(_) | Op::Convolution(_) => self.matmul_flops += times as f64 * matrix_flops(region, node),
                 Op::RaggedDot(_) => self.kernel_flops += times as f64 * matrix_flops(region, node),
-                Op::Composite(_) if let Some(kernel) = Kernel::of(node) => {
-                    self.kernel_flops += times as f64 * kernel.arithmetic(region, node).matrix_flops;
+                Op::Composite(_) if let Some(kernel) = Fused::of(region, node) => {
+                    self.kernel_flops += times as f64 * kernel.arithmetic().matrix_flops;
                 }
                 Op::Collective(collective) => self.add_collective(scope, node, **collective, times),
                 Op::While => {

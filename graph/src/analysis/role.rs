@@ -3,7 +3,7 @@
 use cranelift_entity::EntityRef;
 
 use super::GroupKind;
-use crate::attention::Kernel;
+use crate::attention::Fused;
 use crate::{Combiner, MemorySpace, Node, Op, Region, Value};
 
 /// The kind of kernel that `node` would be by itself, or `None` if it needs none.
@@ -23,7 +23,7 @@ pub(super) fn kind_of(region: &Region, node: &Node) -> Option<GroupKind> {
         Op::Reduce(..) | Op::ReduceWindow(..) => GroupKind::Reduce,
         Op::DynamicUpdateSlice | Op::Scatter(..) => GroupKind::Update,
         Op::Collective(_) => return Some(GroupKind::Collective),
-        Op::Composite(_) if Kernel::of(node).is_some() => GroupKind::Other,
+        Op::Composite(_) if Fused::of(region, node).is_some() => GroupKind::Other,
         Op::While
         | Op::Case
         | Op::Composite(_)

@@ -1,7 +1,7 @@
 //! The arithmetic and the memory traffic of a kernel.
 
 use super::role::{picks, total_bytes, updated_operands};
-use crate::attention::Kernel;
+use crate::attention::Fused;
 use crate::{BinaryOp, ElementType, Node, Op, Precision, Region, UnaryOp};
 
 /// What one kernel does, for a roofline.
@@ -38,10 +38,10 @@ impl Work {
 
     /// Adds the arithmetic of computing `share` of the result of `node`.
     pub(super) fn add_arithmetic(&mut self, region: &Region, node: &Node, share: f64) {
-        if let Some(kernel) = Kernel::of(node) {
+        if let Some(kernel) = Fused::of(region, node) {
             // Nothing is fused with it.
             let (bytes_read, bytes_written) = (self.bytes_read, self.bytes_written);
-            return *self = Self { bytes_read, bytes_written, ..kernel.arithmetic(region, node) };
+            return *self = Self { bytes_read, bytes_written, ..kernel.arithmetic() };
         }
         let operand = |at: usize| region.ty(node.operands[at]);
         let elements = |at: usize| operand(at).elements() as f64;

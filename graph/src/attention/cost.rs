@@ -1,12 +1,25 @@
 //! The arithmetic of attention.
 
 use super::kernel::{HEAD_SIZE, KEYS, QUERIES, VALUE_SIZE};
-use super::{Attention, Kernel, Pass};
+use super::{Attention, Kernel, Pass, Recognized};
 use crate::analysis::{Work, is_transcendental};
-use crate::{BinaryOp, Node, Op, Precision, Region, UnaryOp};
+use crate::{BinaryOp, ElementType, Node, Op, Precision, Region, UnaryOp, rule_of};
 
 /// The queries, and the keys, of the square blocks in which a kernel works. It skips a block that is all masked.
 pub const BLOCK: usize = 512;
+
+/// A fused kernel with the sizes that it has on one device: all that its cost depends on.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Fused {
+    /// What it computes.
+    pub kernel: Kernel,
+    /// The dimensions of the query, then the keys and the value size.
+    pub sizes: [usize; 7],
+    /// The queries of all devices.
+    pub all_queries: usize,
+    /// The type and the precision of its products.
+    pub operands: (ElementType, Precision),
+}
 
 impl Attention {
     /// The FLOPs of the forward pass as model FLOPs utilization counts them, for a query and a value of these shapes:
@@ -33,23 +46,46 @@ impl Attention {
     }
 }
 
-impl Kernel {
-    /// The share of its scores that the kernel `node` computes.
-    ///
-    /// Devices that split the queries are taken to share the visible blocks evenly, as they do when a job deals out
-    /// its tokens in a balanced order.
-    pub fn visited_share(self, node: &Node) -> f64 {
-        self.visited_share_in_blocks(node, BLOCK)
-    }
-
-    /// The same for a kernel whose blocks have `block` queries and keys.
-    pub fn visited_share_in_blocks(self, node: &Node, block: usize) -> f64 {
-        let rule = if let Op::Composite(composite) = node.op { composite.rule } else { None };
-        rule.map_or(1.0, |rule| {
-            self.attention.visited_share(rule.factors[QUERIES].size, rule.factors[KEYS].size, block)
+impl Fused {
+    /// The kernel that `node` is, or is priced as.
+    pub fn of(region: &Region, node: &Node) -> Option<Self> {
+        let Some(kernel) = Kernel::of(node) else { return Some(Recognized::of(node)?.fused(region, node)) };
+        let [query, value] = [0, 2].map(|at| region.ty(node.operands[at]));
+        let (&[batch, queries, heads, group, head_size], &[_, keys, _, value_size]) = (query.shape(), value.shape())
+        else {
+            return None;
+        };
+        Some(Self {
+            kernel,
+            sizes: [batch, queries, heads, group, head_size, keys, value_size],
+            all_queries: rule_of(region, node).factors[QUERIES].size,
+            operands: (query.element(), Precision::Default),
         })
     }
 
+    /// The share of its scores that it computes, if its blocks have `block` queries and keys.
+    ///
+    /// Devices that split the queries are taken to share the visible blocks evenly, as they do when a job deals out
+    /// its tokens in a balanced order.
+    pub fn visited_share(&self, block: usize) -> f64 {
+        self.kernel.attention.visited_share(self.all_queries, self.sizes[KEYS], block)
+    }
+
+    /// Its arithmetic, without its memory traffic.
+    pub fn arithmetic(&self) -> Work {
+        let (sizes, steps) = (self.sizes.map(|size| size as f64), self.kernel.steps());
+        let scores = sizes[..HEAD_SIZE].iter().product::<f64>() * sizes[KEYS] * self.visited_share(BLOCK);
+        Work {
+            matrix_flops: scores * self.kernel.pass.flops_per_score(sizes[HEAD_SIZE], sizes[VALUE_SIZE]),
+            matrix_operands: Some(self.operands),
+            vector_ops: scores * steps.len() as f64,
+            transcendentals: scores * steps.iter().filter(|op| is_transcendental(op)).count() as f64,
+            ..Work::default()
+        }
+    }
+}
+
+impl Kernel {
     /// The ops that each score goes through between the products.
     pub fn steps(self) -> Vec<Op> {
         let [add, subtract, multiply, maximum] =
@@ -69,21 +105,6 @@ impl Kernel {
         }
         steps.push(Op::Convert);
         steps
-    }
-
-    /// The arithmetic of the kernel `node`, without its memory traffic.
-    pub fn arithmetic(self, region: &Region, node: &Node) -> Work {
-        let [query, value] = [0, 2].map(|at| region.ty(node.operands[at]));
-        let rows: f64 = query.shape()[..4].iter().map(|&size| size as f64).product();
-        let scores = rows * value.shape()[1] as f64 * self.visited_share(node);
-        let steps = self.steps();
-        Work {
-            matrix_flops: scores * self.pass.flops_per_score(query.shape()[4] as f64, value.shape()[3] as f64),
-            matrix_operands: Some((query.element(), Precision::Default)),
-            vector_ops: scores * steps.len() as f64,
-            transcendentals: scores * steps.iter().filter(|op| is_transcendental(op)).count() as f64,
-            ..Work::default()
-        }
     }
 }
 

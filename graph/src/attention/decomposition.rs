@@ -117,7 +117,7 @@ pub(super) fn pairwise(b: &mut Builder, by_query: Value, by_key: Value, element:
 }
 
 /// The type that a softmax computes in.
-fn widened(element: ElementType) -> ElementType {
+pub(super) fn widened(element: ElementType) -> ElementType {
     if element == ElementType::F64 { element } else { ElementType::F32 }
 }
 

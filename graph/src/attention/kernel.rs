@@ -4,10 +4,11 @@ use std::fmt::Write;
 
 use strum::{EnumString, IntoStaticStr};
 
-use super::Attention;
+use super::decomposition::widened;
+use super::{Attention, Fused};
 use crate::*;
 
-const ATTRIBUTES: &str = "composite_attributes";
+pub(super) const ATTRIBUTES: &str = "composite_attributes";
 
 // The factors, and those of each sort of tensor.
 const BATCH: usize = 0;
@@ -96,6 +97,24 @@ impl Kernel {
         _ = soft_cap.map(|cap| write!(text, ", soft_cap = {cap:.16e} : f64"));
         _ = window.map(|window| write!(text, ", window = {window} : i64"));
         [(Name::new(ATTRIBUTES), Name::new(&(text + "}")))].into()
+    }
+}
+
+impl Fused {
+    /// The rule of this kernel, with the queries of all devices.
+    pub fn rule(&self) -> Rule {
+        let [batch, _, heads, group, head_size, keys, value_size] = self.sizes;
+        self.kernel.pass.rule(&[batch, self.all_queries, heads, group, head_size], &[batch, keys, heads, value_size])
+    }
+
+    /// The types of its operands, and then of its results.
+    pub fn types(&self) -> Vec<Type> {
+        let (pass, element) = (self.kernel.pass, self.operands.0);
+        let ty = |&factors: &&[usize]| {
+            let shape: Shape = factors.iter().map(|&factor| self.sizes[factor]).collect();
+            Type::new(&shape, if factors == ROW { widened(element) } else { element })
+        };
+        pass.operands().iter().chain(pass.results()).map(ty).collect()
     }
 }
 

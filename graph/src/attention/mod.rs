@@ -10,7 +10,8 @@
 //! | scores | those of the log-sum-exp, then keys |
 //!
 //! A kernel is an [`Op::Composite`] with a factor rule, and with the plain ops as its decomposition. Its masks come
-//! from iotas in there, so they stay right when the queries are split.
+//! from iotas in there, so they stay right when the queries are split. A [`Recognized`] kernel has a program's own ops
+//! and dimensions instead, and is priced as the [`Fused`] kernel of the same sizes.
 //!
 //! ```
 //! use shardwright_graph::attention::Attention;
@@ -26,10 +27,12 @@
 mod cost;
 mod decomposition;
 mod kernel;
+mod recognized;
 
-pub use cost::BLOCK;
+pub use cost::{BLOCK, Fused};
 pub use decomposition::HIDDEN;
 pub use kernel::{Kernel, Pass};
+pub use recognized::{Part, Recognized};
 
 use crate::{BinaryOp, Builder, Value};
 

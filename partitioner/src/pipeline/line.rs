@@ -6,7 +6,7 @@
 
 use cranelift_entity::SecondaryMap;
 use shardwright_graph::analysis::{Work, count, matrix_flops, trip_count};
-use shardwright_graph::attention::Kernel;
+use shardwright_graph::attention::Fused;
 use shardwright_graph::{Located, Node, Op, Region, Value};
 
 use super::CutError;
@@ -199,7 +199,7 @@ fn sources(body: &Region, counter: usize) -> Result<SecondaryMap<Value, Source>,
 
 /// The matrix FLOPs of `node`, with those of its regions.
 fn all_matrix_flops(region: &Region, node: &Node) -> f64 {
-    if Kernel::of(node).is_some() {
+    if Fused::of(region, node).is_some() {
         return Work::of_op(region, node).matrix_flops;
     }
     let inner: f64 = node.regions.iter().map(count).map(|counts| counts.matmul_flops + counts.kernel_flops).sum();
