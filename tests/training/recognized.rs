@@ -257,7 +257,7 @@ fn the_summary_foretells_what_flash_saves() {
     for chip in ["tpu-v5p:1", "h100:1"] {
         let [plain, flash] = [None, Some(AttentionMethod::Flash)].map(|attention| {
             let (cluster, strategy) = (Some(chip.into()), Some(Strategy::Propagate));
-            let mut options = Options { cluster, strategy, memory: Some(1 << 30), ..Options::default() };
+            let mut options = Options { cluster, strategy, memory: Some(3 << 30), ..Options::default() };
             options.model.attention = attention;
             plan(&program, &options).unwrap().summary
         });
