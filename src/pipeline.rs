@@ -222,12 +222,16 @@ impl<'a> Pipeline<'a> {
 
     /// A copy from which to make one candidate of a search.
     pub fn fork(&self) -> Pipeline<'static> {
+        self.fork_with(self.module.clone())
+    }
+
+    fn fork_with(&self, module: Module) -> Pipeline<'static> {
         Pipeline {
             step: self.step.clone(),
             rewriting: self.rewriting.clone(),
             replicas: self.replicas,
             order: self.order.clone(),
-            ..Pipeline::new(self.module.clone(), self.cluster.clone(), self.options.clone())
+            ..Pipeline::new(module, self.cluster.clone(), self.options.clone())
         }
     }
 

@@ -12,7 +12,7 @@ use super::estimate::Estimator;
 use super::shortlist::{Choice, Guess, Rank, Shortlist};
 use super::{Built, Model, ModelStep, RematChoice};
 use crate::pipeline::Pipeline;
-use crate::search::{self, Candidate, Contest, Enough, Sharded};
+use crate::search::{self, Candidate, Contest, Enough, Need, Sharded};
 use crate::unannotate::unannotate;
 use crate::{Cause, Options, Strategy, target};
 
@@ -25,7 +25,7 @@ const ROUND: [Rank; 4] = [Rank::Expectation, Rank::Expectation, Rank::Hope, Rank
 /// The most plans that are simulated only to be reported. A pipeline takes as long as ten others, since it is unrolled.
 const ALTERNATIVES: usize = 2;
 /// How often the cluster is doubled, when nothing fits, to find one that would do.
-const MOST_DOUBLINGS: u32 = 12;
+const MOST_DOUBLINGS: usize = 12;
 const MOST_STAGES: usize = 32;
 const MOST_INTERLEAVE: usize = 4;
 /// Once a choice is expected to need less than this share of the memory, those that only save more are left out.
@@ -141,22 +141,14 @@ impl<'a> Problem<'a> {
         let step = self.step_for(closest);
         let costs = Estimator::new(&self.model.architecture).split(&step, self.cluster).costs(&step);
         let ratio = peak_bytes as f64 / costs.under(&step.remat, &step.offload, 1).bytes;
-        let mut last = None;
-        for doublings in 1..=MOST_DOUBLINGS {
-            let Some(larger) = search::grown(self.cluster, 1 << doublings) else { break };
+        search::grow(self.cluster, self.options, 2, MOST_DOUBLINGS, |larger, _| {
             let step = StepOptions { batch: self.options.model.batch.unwrap_or(larger.devices()), ..self.step.clone() };
-            let problem = Problem { step: &step, cluster: &larger, ..self };
+            let problem = Problem { step: &step, cluster: larger, ..self };
             let mut guesses = problem.guesses(false);
             guesses.retain(|guess| problem.may_win(guess.choice.parallel));
-            let Some(least) = guesses.iter().map(|guess| guess.estimate.bytes * ratio).reduce(f64::min) else { break };
-            let cluster = (least <= self.memory_bytes()).then(|| search::spell(&larger, self.options));
-            let found =
-                Enough { cluster, devices: larger.devices(), peak_memory_bytes: least as u64, is_unpinned: false };
-            if last.insert(found).cluster.is_some() {
-                break;
-            }
-        }
-        last
+            let least = guesses.iter().map(|guess| guess.estimate.bytes * ratio).reduce(f64::min)?;
+            Some(Need { peak_bytes: least as u64, fits: least <= self.memory_bytes(), growth: Some(2) })
+        })
     }
 
     /// The choices that the user's options allow, with or without stages.

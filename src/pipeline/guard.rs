@@ -23,13 +23,12 @@ impl Pipeline<'_> {
         if self.saved.is_some() {
             return Self { module: Module { mesh: self.module.mesh, ..module }, ..self }.choose_shardings();
         }
-        let mut plain = Pipeline { module, is_mesh_open: self.is_mesh_open, ..self.fork() };
+        let mut plain = Pipeline { is_mesh_open: self.is_mesh_open, ..self.fork_with(module) };
         plain.options.watch.progress = None;
         plain.rewriting.iter_mut().for_each(|rewriting| rewriting.undone = true);
         let (rewritten, plain) = rayon::join(|| self.simulated(), || plain.simulated());
-        let rank = |figures: Figures| (figures.excess_bytes, figures.step_seconds);
         Ok(match (rewritten?, plain) {
-            ((rewritten, Some(figures)), Ok((plain, Some(better)))) if rank(better) < rank(figures) => {
+            ((rewritten, Some(figures)), Ok((plain, Some(better)))) if better.rank(&figures).is_lt() => {
                 Self { options: crate::Options { watch: rewritten.options.watch, ..plain.options }, ..plain }
             }
             ((rewritten, _), _) => rewritten,

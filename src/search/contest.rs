@@ -1,6 +1,5 @@
 //! Partitions and simulates candidates in parallel, and picks one. The result does not depend on the threads.
 
-use std::cmp::Ordering;
 use std::sync::{Mutex, PoisonError};
 
 use rayon::iter::{ParallelBridge, ParallelIterator};
@@ -152,7 +151,7 @@ impl Contest {
         let mut losers: Vec<_> =
             ran.filter(|&(at, _)| at != number && Some(at) != other).map(|(_, entry)| entry).collect();
         losers.sort_by(|a, b| match (a.figures(), b.figures()) {
-            (Some(a), Some(b)) => rank(&a, &b),
+            (Some(a), Some(b)) => a.rank(&b),
             (a, b) => a.is_none().cmp(&b.is_none()),
         });
         // Several candidates often come to the same plan.
@@ -206,7 +205,7 @@ impl Contest {
 
     /// The figures that rank first among the entries that `are_in`.
     fn first(&self, are_in: impl Fn(&Entry) -> bool) -> Option<Figures> {
-        self.entries.iter().filter(|entry| are_in(entry)).filter_map(Entry::figures).min_by(rank)
+        self.entries.iter().filter(|entry| are_in(entry)).filter_map(Entry::figures).min_by(Figures::rank)
     }
 
     /// The cheapest of the entries that tie with the first, and of equal ones the earliest.
@@ -214,7 +213,7 @@ impl Contest {
         let first = self.first(&are_in)?;
         let entries = self.entries.iter().enumerate().filter(|(_, entry)| are_in(entry));
         let tied = entries.filter_map(|(number, entry)| Some((number, entry.figures().filter(|it| ties(it, &first))?)));
-        tied.min_by(|(_, a), (_, b)| price(a).total_cmp(&price(b)).then(rank(a, b)))
+        tied.min_by(|(_, a), (_, b)| price(a).total_cmp(&price(b)).then(a.rank(b)))
     }
 }
 
@@ -243,11 +242,6 @@ impl Entry {
 fn describe(plan: &Pipeline) -> String {
     let usage = plan.partitioned().map(|partitioned| Usage::of(partitioned, &batch_of(plan.module.main())));
     usage.map(|usage| usage.describe(plan.options.model.stages() > 1)).unwrap_or_default()
-}
-
-/// Plans that fit come first, by time. The others follow by how much memory they lack.
-fn rank(a: &Figures, b: &Figures) -> Ordering {
-    a.excess_bytes.cmp(&b.excess_bytes).then(a.step_seconds.total_cmp(&b.step_seconds))
 }
 
 fn ties(figures: &Figures, first: &Figures) -> bool {

@@ -15,7 +15,7 @@ mod watch;
 pub(crate) use contest::{Candidate, Contest, Sharded};
 pub(crate) use program::search;
 pub(crate) use recipe::Recipe;
-pub(crate) use sizing::{enough, grown, spell};
+pub(crate) use sizing::{Need, enough, grow};
 pub use summary::{Enough, Estimate, Figures, RunnerUp, SearchSummary};
 pub(crate) use variants::{Source, needs_microbatches};
 pub use watch::{Progress, Watch};

@@ -21,6 +21,14 @@ const MOST_DEVICES_OVER_MESHES: usize = 512;
 /// If a larger cluster leaves more than this of the memory needed, then what remains cannot be split.
 const STALLED: f64 = 0.95;
 
+/// What a plan is expected to need on a cluster.
+pub(crate) struct Need {
+    pub peak_bytes: u64,
+    pub fits: bool,
+    /// How many times as large the next cluster should be, unless none would help.
+    pub growth: Option<usize>,
+}
+
 /// Doubles the cluster of the `closest` plan, an optimized module, until the search expects a plan to fit. Its
 /// estimates are scaled as the closest plan's would have to be. A program that is written for its devices has no answer.
 pub(crate) fn enough(closest: &Pipeline, shortfall: Shortfall) -> Option<Enough> {
@@ -49,39 +57,54 @@ fn double(closest: &Pipeline, search: &Search, ops: usize, shortfall: Shortfall)
     // Memory shrinks no faster than devices are added, unless it was annotations that wasted it.
     let least =
         |peak_bytes: u64| usize::try_from(peak_bytes.div_ceil(limit_bytes.max(1))).ok()?.checked_next_power_of_two();
-    let mut times = if *is_mesh_open { least(peak_bytes)? } else { 1 };
-    let is_unpinned = !is_mesh_open;
-    let mut last = Enough { cluster: None, devices: cluster.devices(), peak_memory_bytes: peak_bytes, is_unpinned };
-    for _ in 0..(SEARCHED_OPS / ops.max(1)).clamp(2, MOST_SIZES) {
-        let Some(larger) = grown(cluster, times) else { break };
+    let (first, is_unpinned) = (if *is_mesh_open { least(peak_bytes)? } else { 1 }, !is_mesh_open);
+    let given = Enough { cluster: None, devices: cluster.devices(), peak_memory_bytes: peak_bytes, is_unpinned };
+    let mut before = peak_bytes;
+    let last = grow(cluster, options, first, (SEARCHED_OPS / ops.max(1)).clamp(2, MOST_SIZES), |larger, times| {
         let found = if ops <= MOST_OPS_OVER_MESHES && larger.devices() <= MOST_DEVICES_OVER_MESHES {
-            search.over_meshes(&larger, limits()).into_iter().min_by_key(|found| (!found.fits, found.peak_bytes))
+            search.over_meshes(larger, limits()).into_iter().min_by_key(|found| (!found.fits, found.peak_bytes))
         } else {
             let mesh = stretched(module.mesh, times);
             Some(search.on_mesh(mesh, &larger.clone().arranged_for(&mesh), limits()))
         };
         let Found { fits, peak_bytes, .. } = found.filter(|_| !watch.is_stopped())?;
-        let peak_memory_bytes = (peak_bytes as f64 * ratio) as u64;
+        let peak_bytes = (peak_bytes as f64 * ratio) as u64;
+        let is_stalled = peak_bytes as f64 > std::mem::replace(&mut before, peak_bytes) as f64 * STALLED && times > 1;
+        Some(Need { peak_bytes, fits, growth: least(peak_bytes).filter(|_| !is_stalled).map(|times| times.max(2)) })
+    });
+    (!watch.is_stopped()).then(|| last.map_or(given, |last| Enough { is_unpinned, ..last }))
+}
+
+/// Tries at most so many `sizes` of `cluster`, from so many `times` its own, until the `need` on one fits. It gives the
+/// last that was tried.
+pub(crate) fn grow(
+    cluster: &Cluster,
+    options: &Options,
+    mut times: usize,
+    sizes: usize,
+    mut need: impl FnMut(&Cluster, usize) -> Option<Need>,
+) -> Option<Enough> {
+    let mut last = None;
+    for _ in 0..sizes {
+        let Some(larger) = grown(cluster, times) else { break };
+        let Some(Need { peak_bytes, fits, growth }) = need(&larger, times) else { break };
         let cluster = fits.then(|| spell(&larger, options));
-        let is_stalled = times > 1 && peak_memory_bytes as f64 > last.peak_memory_bytes as f64 * STALLED;
-        last = Enough { cluster, devices: larger.devices(), peak_memory_bytes, is_unpinned };
-        if fits || is_stalled {
-            break;
-        }
-        times = times.checked_mul(least(peak_memory_bytes)?.max(2))?;
+        last = Some(Enough { cluster, devices: larger.devices(), peak_memory_bytes: peak_bytes, is_unpinned: false });
+        let Some(next) = growth.filter(|_| !fits).and_then(|growth| times.checked_mul(growth)) else { break };
+        times = next;
     }
-    Some(last)
+    last
 }
 
 /// So many `times` the chips of `cluster`, in as many slices if they can hold them.
-pub(crate) fn grown(cluster: &Cluster, times: usize) -> Option<Cluster> {
+fn grown(cluster: &Cluster, times: usize) -> Option<Cluster> {
     let devices = cluster.devices().checked_mul(times).filter(|&devices| devices <= MOST_DEVICES)?;
     let with = |slices| Cluster::with_devices(cluster.chip().clone(), devices, slices).ok();
     with(Some(cluster.slices())).or_else(|| with(None))
 }
 
 /// What takes the place of the cluster in `options`, for a `larger` one.
-pub(crate) fn spell(larger: &Cluster, options: &Options) -> String {
+fn spell(larger: &Cluster, options: &Options) -> String {
     let slices = options.slices.map(|_| format!(" --slices {}", larger.slices())).unwrap_or_default();
     format!("{}:{}{slices}", larger.chip().name, larger.chips())
 }

@@ -163,6 +163,11 @@ impl Estimate {
 }
 
 impl Figures {
+    /// Plans that fit come first, by time. The others follow by how much memory they lack.
+    pub(crate) fn rank(&self, other: &Self) -> std::cmp::Ordering {
+        self.excess_bytes.cmp(&other.excess_bytes).then(self.step_seconds.total_cmp(&other.step_seconds))
+    }
+
     /// Whether the plan fits in memory.
     pub fn fits(&self) -> bool {
         self.excess_bytes == 0

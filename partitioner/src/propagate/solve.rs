@@ -42,8 +42,8 @@ type States = SmallVec<[Option<State>; 3]>;
 /// The tensors of a link that gain axes, by their place in it, with their new layouts.
 type Changes = SmallVec<[(usize, Layout); 2]>;
 
-/// The layout of every tensor of `network`.
-pub fn solve(mut network: Network, chooser: Chooser) -> Vec<Layout> {
+/// The layout of every tensor of `network`, whose links are left joining leaders.
+pub fn solve(network: &mut Network, chooser: Chooser) -> Vec<Layout> {
     for member in network.members.iter_mut().filter(|member| **member != ABSENT) {
         *member = network.tensors[*member as usize].leader;
     }
@@ -66,7 +66,7 @@ pub fn solve(mut network: Network, chooser: Chooser) -> Vec<Layout> {
     priorities.sort_unstable();
     priorities.dedup();
 
-    let mut solver = Solver::new(&network, states, chooser);
+    let mut solver = Solver::new(network, states, chooser);
     for priority in priorities {
         solver.admit(priority);
         solver.run();

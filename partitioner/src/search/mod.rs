@@ -25,9 +25,9 @@ use shardwright_graph::*;
 use self::problem::Decision;
 use self::survey::Survey;
 use self::ties::Classes;
-use crate::propagate::network;
+use crate::propagate::propagate_over;
 use crate::shardings::Searched;
-use crate::{PartitionError, Shardings, propagate};
+use crate::{PartitionError, Shardings};
 
 /// A plan that takes more than this share of the memory keeps no gathered tile longer than the search meant it to.
 const TIGHT: f64 = 0.7;
@@ -77,8 +77,7 @@ pub struct Found {
 impl Search {
     /// Surveys `module`, which has one function and no calls.
     pub fn new(module: &Module) -> Result<Self, Located<PartitionError>> {
-        let (network, ..) = network::build(module)?;
-        let propagated = propagate(module, &Cluster::ideal(module.mesh.devices()))?;
+        let (propagated, network) = propagate_over(module, &Cluster::ideal(module.mesh.devices()))?;
         let survey = Survey::of(module, &network, &propagated);
         Ok(Self { propagated, pinned: network.pinned, classes: Classes::of(&survey), survey })
     }
