@@ -5,7 +5,7 @@ use egg::Id;
 use shardwright_graph::{Builder, Op, Reason, Region, Value, ValueList};
 
 use super::extract::Choices;
-use super::saturate::{Saturated, is_boundary};
+use super::saturate::Saturated;
 
 struct Emitter<'a> {
     b: Builder,
@@ -16,17 +16,18 @@ struct Emitter<'a> {
     values: Vec<Option<Value>>,
 }
 
-/// `inner` yields the new inner regions of all the nodes, in order.
+/// The region with its dead nodes still in it, and the value of each class. `inner` yields the new inner regions of all
+/// the nodes, in order.
 pub(super) fn emit(
     input: &Region,
     saturated: &Saturated,
     choices: &Choices,
     mut inner: impl Iterator<Item = Region>,
-) -> Region {
+) -> (Region, Vec<Option<Value>>) {
     let (b, values) = (Builder::with_capacity(input.node_count()), vec![None; saturated.graph.terms().len()]);
     let mut emitter = Emitter { b, input, saturated, choices, values };
-    for (_, node) in input.nodes() {
-        if is_boundary(input, node) {
+    for (id, node) in input.nodes() {
+        if saturated.is_boundary(id) {
             let mut operands = emitter.write_all(&node.operands);
             if matches!(node.op, Op::While | Op::DynamicUpdateSlice | Op::Scatter(..)) {
                 emitter.unshare(&mut operands[..node.results.len()]);
@@ -40,9 +41,7 @@ pub(super) fn emit(
         }
     }
     let outputs = emitter.write_all(input.outputs());
-    let mut region = emitter.b.finish(&outputs);
-    region.remove_dead();
-    region
+    (emitter.b.finish(&outputs), emitter.values)
 }
 
 impl Emitter<'_> {

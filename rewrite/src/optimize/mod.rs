@@ -2,23 +2,27 @@
 //!
 //! A region is read into an e-graph and saturated ([`saturate`]). Its classes are put in an order that rules out
 //! cycles ([`order`]), each gets the term that makes the whole graph cheapest ([`extract`], by [`cost`]), and the
-//! chosen terms are written back in the input's order ([`emit`]).
+//! chosen terms are written back in the input's order ([`emit`]). That is done once for equal [`regions`], and for the
+//! equal [`parts`] of a large one; and again, with more ops left alone, if the result outgrows the [`memory`].
 
 mod cost;
 mod emit;
 mod explain;
 mod extract;
+mod memory;
 mod order;
+mod parts;
+mod regions;
 mod saturate;
 mod savings;
 
 use std::collections::BTreeMap;
 
-use rayon::prelude::*;
 use shardwright_cluster::Cluster;
 use shardwright_graph::{Module, Region};
 
 pub use self::explain::Explanation;
+use self::memory::Room;
 use crate::RuleFile;
 use crate::rules::RuleSet;
 
@@ -67,9 +71,24 @@ pub enum Stop {
     Budget,
 }
 
+/// The e-graph of a region, and what was chosen from it.
+struct Solved {
+    saturated: saturate::Saturated,
+    choices: extract::Choices,
+    report: Report,
+}
+
 /// An equal module that costs no more on `cluster`. The input must be valid and [inlined](crate::inline()).
 pub fn optimize(module: &Module, cluster: &Cluster, options: &Options) -> (Module, Report) {
-    let (body, report) = optimize_region(&module.main().body, cluster, &RuleSet::new(options), options);
+    let (main, rules) = (module.main(), &RuleSet::new(options));
+    let (body, report) = match cluster.memory_bytes() {
+        None => optimize_region(&main.body, cluster, rules, options),
+        Some(bytes) => {
+            let donations: Vec<_> = main.arguments.iter().map(|port| port.donation).collect();
+            let room = Room { bytes: Some(bytes.saturating_mul(cluster.devices() as u64)), donations: &donations };
+            regions::optimize_within(&main.body, room, cluster, rules, options)
+        }
+    };
     let optimized = module.with_body(body);
     let report = Report { ops_before: module.op_count(), ops_after: optimized.op_count(), ..report };
     (optimized, report)
@@ -89,30 +108,24 @@ impl Options {
 }
 
 impl Report {
-    fn absorb(&mut self, inner: Self) {
+    /// Adds the report of a region or a part. What was only done for the first of its kind counts once.
+    fn absorb(&mut self, inner: &Self, is_first: bool) {
         self.stop = self.stop.max(inner.stop);
-        self.work += inner.work;
-        self.explanations.extend(inner.explanations);
-        inner.fired.into_iter().for_each(|(rule, count)| *self.fired.entry(rule).or_default() += count);
-        inner.saved_seconds.into_iter().for_each(|(rule, saved)| *self.saved_seconds.entry(rule).or_default() += saved);
+        if is_first {
+            self.work += inner.work;
+            self.explanations.extend_from_slice(&inner.explanations);
+        }
+        inner.fired.iter().for_each(|(rule, count)| *self.fired.entry(rule).or_default() += count);
+        inner.saved_seconds.iter().for_each(|(&rule, saved)| *self.saved_seconds.entry(rule).or_default() += saved);
     }
 }
 
-fn optimize_region(region: &Region, cluster: &Cluster, rules: &RuleSet, options: &Options) -> (Region, Report) {
-    let inner: Vec<&Region> = region.nodes().flat_map(|(_, node)| &node.regions).collect();
-    let search = || {
-        let (saturated, report) = saturate::saturate(region, rules, options);
-        let choices = extract::extract(region, &saturated, cluster);
-        let saved_seconds = savings::savings(region, &saturated, &choices, cluster);
-        let explanations = if options.explain { explain::explain(region, &saturated, &choices) } else { Vec::new() };
-        (choices, saturated, Report { saved_seconds, explanations, ..report })
-    };
-    let search_inner = || inner.par_iter().map(|inner| optimize_region(inner, cluster, rules, options)).collect();
-    let ((choices, saturated, mut report), inner): (_, Vec<_>) =
-        if inner.is_empty() { (search(), Vec::new()) } else { rayon::join(search, search_inner) };
-    let inner = inner.into_iter().map(|(region, inner_report)| {
-        report.absorb(inner_report);
-        region
-    });
-    (emit::emit(region, &saturated, &choices, inner), report)
+/// Optimizes a region and those within it, with no limit on memory.
+pub(crate) fn optimize_region(
+    region: &Region,
+    cluster: &Cluster,
+    rules: &RuleSet,
+    options: &Options,
+) -> (Region, Report) {
+    regions::optimize_within(region, Room { bytes: None, donations: &[] }, cluster, rules, options)
 }

@@ -8,7 +8,7 @@
 use egg::Id;
 use shardwright_graph::Region;
 
-use super::saturate::{Saturated, is_boundary};
+use super::saturate::Saturated;
 use crate::egraph::Graph;
 
 /// How many levels of new terms may lie between an op's class and the classes that are already ranked.
@@ -23,7 +23,8 @@ pub(super) struct Order<'a> {
     pub classes: Vec<Id>,
     graph: &'a Graph,
     ranks: Vec<u32>,
-    /// The oldest term of each class, and after each term the next of its class.
+    /// The oldest term of each class, and after each term the next of its class. Once the classes are ranked, only
+    /// the terms that may be chosen are listed.
     first: Vec<Option<Id>>,
     next: Vec<Option<Id>>,
 }
@@ -32,13 +33,11 @@ impl<'a> Order<'a> {
     pub fn new(region: &Region, saturated: &'a Saturated) -> Self {
         let graph = &saturated.graph;
         let count = graph.terms().len();
-        let (mut first, mut next) = (vec![None; count], vec![None; count]);
-        for term in (0..count).rev() {
-            next[term] = first[usize::from(graph.find(term.into()))].replace(term.into());
-        }
+        let (first, next) = <_>::default();
         let mut order = Self { classes: Vec::with_capacity(count), graph, ranks: vec![UNRANKED; count], first, next };
-        for (_, node) in region.nodes() {
-            let is_boundary = is_boundary(region, node);
+        (order.first, order.next) = order.link(|_| true);
+        for (id, node) in region.nodes() {
+            let is_boundary = saturated.is_boundary(id);
             for class in node.results.iter().map(|value| saturated.class(value)) {
                 if is_boundary && order.rank(class) == UNRANKED {
                     order.push(class);
@@ -46,19 +45,30 @@ impl<'a> Order<'a> {
                 order.place(class, MAX_DEPTH);
             }
         }
+        (order.first, order.next) = order.link(|term| {
+            let rank = order.rank(graph.find(term));
+            order.operands(term).all(|operand| order.rank(operand) < rank)
+        });
         order
     }
 
     /// The terms that may compute `class`, oldest first.
     pub fn candidates(&self, class: Id) -> impl Iterator<Item = Id> {
-        let terms = std::iter::successors(self.first[usize::from(class)], |&term| self.next[usize::from(term)]);
-        terms.filter(move |&term| self.operands(term).all(|operand| self.rank(operand) < self.rank(class)))
+        std::iter::successors(self.first[usize::from(class)], |&term| self.next[usize::from(term)])
     }
 
     /// The classes that a term reads.
     pub fn operands(&self, term: Id) -> impl Iterator<Item = Id> + use<'a> {
         let graph = self.graph;
         graph.terms()[usize::from(term)].operands.iter().map(|&operand| graph.find(operand))
+    }
+
+    fn link(&self, is_listed: impl Fn(Id) -> bool) -> (Vec<Option<Id>>, Vec<Option<Id>>) {
+        let (mut first, mut next) = (vec![None; self.ranks.len()], vec![None; self.ranks.len()]);
+        for term in (0..self.ranks.len()).rev().map(Id::from).filter(|&term| is_listed(term)) {
+            next[usize::from(term)] = first[usize::from(self.graph.find(term))].replace(term);
+        }
+        (first, next)
     }
 
     fn rank(&self, class: Id) -> u32 {

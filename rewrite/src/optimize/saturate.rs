@@ -5,7 +5,7 @@
 
 use cranelift_entity::EntityRef;
 use egg::Id;
-use shardwright_graph::{ElementType, Node, Op, Region, Value};
+use shardwright_graph::{ElementType, Node, NodeId, Op, Region, Value};
 use smallvec::SmallVec;
 
 use super::{Options, Report, Stop};
@@ -21,6 +21,8 @@ pub(super) struct Saturated {
     /// If explanations are wanted: each term, the class that a rule found equal to it, and that rule.
     pub unions: Vec<(Id, Id, &'static str)>,
     classes: Vec<Id>,
+    /// For each node of the input, whether it stays as it is.
+    boundaries: Vec<bool>,
 }
 
 struct Runner<'a> {
@@ -35,7 +37,13 @@ struct Runner<'a> {
     report: Report,
 }
 
-pub(super) fn saturate(region: &Region, rules: &RuleSet, options: &Options) -> (Saturated, Report) {
+/// Saturates `region` between its `boundaries`, which are at least those of [`boundaries`].
+pub(super) fn saturate(
+    region: &Region,
+    boundaries: Vec<bool>,
+    rules: &RuleSet,
+    options: &Options,
+) -> (Saturated, Report) {
     let loaded: Vec<_> =
         options.loaded.rules().iter().filter(|rule| options.allows(rule.name, rule.needs_fast_math)).collect();
     let mut runner = Runner {
@@ -53,7 +61,7 @@ pub(super) fn saturate(region: &Region, rules: &RuleSet, options: &Options) -> (
         runner.first_rules.resize(runner.first_rules.len().max(id.index() + 1), None);
         let graph = &mut runner.graph;
         graph.provenance = Provenance { node: id, rule: None };
-        if is_boundary(region, node) {
+        if boundaries[id.index()] {
             node.results.iter().for_each(|value| classes[value.index()] = graph.boundary(value, region.ty(value)));
         } else {
             let operands: SmallVec<[Id; 4]> = node.operands.iter().map(|operand| classes[operand.index()]).collect();
@@ -61,16 +69,25 @@ pub(super) fn saturate(region: &Region, rules: &RuleSet, options: &Options) -> (
         }
         runner.visit_new();
     }
-    runner.finish();
+    runner.finish(0);
+    runner.visit_together();
     (
         Saturated {
             graph: runner.graph,
             first_rules: runner.first_rules,
             unions: runner.unions.unwrap_or_default(),
             classes,
+            boundaries,
         },
         runner.report,
     )
+}
+
+/// For each node, whether it [is a boundary](is_boundary).
+pub(super) fn boundaries(region: &Region) -> Vec<bool> {
+    let mut boundaries = vec![false; region.node_bound()];
+    region.nodes().for_each(|(id, node)| boundaries[id.index()] = is_boundary(region, node));
+    boundaries
 }
 
 /// Whether a node stays as it is. Its results are unknowns to the e-graph, and its operands must be computed.
@@ -93,6 +110,15 @@ pub(super) fn is_boundary(region: &Region, node: &Node) -> bool {
 }
 
 impl Saturated {
+    /// An e-graph that was filled in another way, with the class of each value.
+    pub fn without_rules(graph: Graph, classes: Vec<Id>, boundaries: Vec<bool>) -> Self {
+        Self { graph, first_rules: Vec::new(), unions: Vec::new(), classes, boundaries }
+    }
+
+    pub fn is_boundary(&self, node: NodeId) -> bool {
+        self.boundaries[node.index()]
+    }
+
     /// The class of a value of the input.
     pub fn class(&self, value: Value) -> Id {
         self.graph.find(self.classes[value.index()])
@@ -100,9 +126,8 @@ impl Saturated {
 }
 
 impl Runner<'_> {
-    /// Runs rounds until one finds no new equality.
-    fn finish(&mut self) {
-        let mut equalities = 0;
+    /// Runs rounds until one finds no new equality. The last round started with so many `equalities`.
+    fn finish(&mut self, mut equalities: usize) {
         while self.report.stop == Stop::Saturated && self.equalities() > equalities {
             equalities = self.equalities();
             self.graph.rebuild();
@@ -113,6 +138,27 @@ impl Runner<'_> {
                     self.visit_new();
                 }
             }
+        }
+    }
+
+    /// Applies the rules that look at many terms at once.
+    fn visit_together(&mut self) {
+        for rule in self.rules.iter() {
+            let (Search::Together(search), graph) = (rule.search, &self.graph) else { continue };
+            let ids = || (0..graph.terms().len()).map(Id::from);
+            let mut is_in_input = vec![false; graph.terms().len()];
+            for id in ids().filter(|&id| graph.provenance_of(id).rule.is_none()) {
+                is_in_input[usize::from(graph.find(id))] = true;
+            }
+            let is_root = |&id: &Id| (rule.root)(&graph.terms()[usize::from(id)].op);
+            let terms: Vec<_> = ids().filter(is_root).filter(|&id| is_in_input[usize::from(graph.find(id))]).collect();
+            let before = self.equalities();
+            for (id, equal) in search(&mut self.graph, &terms) {
+                self.graph.provenance = Provenance { rule: Some(rule.name), ..self.graph.provenance_of(id) };
+                self.attempt(rule.name, id, |_| Some(equal));
+            }
+            self.visit_new();
+            self.finish(before);
         }
     }
 
@@ -147,6 +193,7 @@ impl Runner<'_> {
                         self.attempt(rule.name, id, |graph| search(graph, &term, &inner));
                     }
                 }
+                Search::Together(_) => {}
             }
         }
         for rule in self.loaded {

@@ -9,9 +9,9 @@ use egg::Id;
 use shardwright_cluster::Cluster;
 use shardwright_graph::Region;
 
-use super::cost::{Cost, cost};
+use super::cost::{Cost, cost, cost_of};
 use super::extract::Choices;
-use super::saturate::{Saturated, is_boundary};
+use super::saturate::Saturated;
 use crate::egraph::Term;
 
 /// The seconds that each rule saved. What merging equal ops saved is under `None`.
@@ -25,7 +25,7 @@ pub(super) fn savings(
     let mut saved: BTreeMap<_, Cost> = BTreeMap::new();
     // For each class: whether its chosen term is an op of the input, and the rule that removed a user.
     let (mut is_kept, mut removers) = (vec![false; terms.len()], vec![None; terms.len()]);
-    for (id, node) in region.nodes().rev().filter(|(_, node)| !is_boundary(region, node)) {
+    for (id, node) in region.nodes().rev().filter(|&(id, _)| !saturated.is_boundary(id)) {
         let class = saturated.class(node.result());
         let operands = || node.operands.iter().map(|&operand| saturated.class(operand));
         let is_node = |term: &Term| term.op == node.op && term.operands.iter().map(|&id| graph.find(id)).eq(operands());
@@ -49,7 +49,7 @@ pub(super) fn savings(
         }
     }
     for new in (0..terms.len()).filter(|&class| !is_kept[class]).filter_map(|class| choices.get(Id::from(class))) {
-        *saved.entry(graph.provenance_of(new).rule).or_default() -= cost(graph, &terms[usize::from(new)], cluster);
+        *saved.entry(graph.provenance_of(new).rule).or_default() -= cost_of(graph, new, cluster);
     }
     let bandwidth = cluster.chip().memory.sustained_bytes_per_second();
     saved.into_iter().map(|(rule, cost)| (rule, cost as f64 / bandwidth)).collect()

@@ -10,7 +10,7 @@ use super::{Rewrite, Search, ops};
 use crate::egraph::{Graph, Term};
 
 /// A slice that keeps more than one element in this many is mostly one of several that need them all.
-const THINNEST: usize = 4;
+pub(super) const THINNEST: usize = 4;
 
 pub(super) const RULES: &[Rewrite] = &[
     Rewrite::exact(
@@ -125,13 +125,13 @@ fn narrow_first(graph: &mut Graph, outer: &Term, inner: &Term) -> Option<Id> {
 }
 
 /// The factor that is all of a dimension of the result, if the op treats each of its indices by itself.
-fn free_factor(rule: &RuleData, dim: usize) -> Option<usize> {
+pub(super) fn free_factor(rule: &RuleData, dim: usize) -> Option<usize> {
     let &[factor] = rule.results.first()?.get(dim)?.as_slice() else { return None };
     (rule.factors[factor].kind == FactorKind::Free && !rule.is_compound(factor)).then_some(factor)
 }
 
 /// Each operand that has `factor`, with its dimension.
-fn places(rule: &RuleData, factor: usize) -> impl Iterator<Item = (usize, usize)> {
+pub(super) fn places(rule: &RuleData, factor: usize) -> impl Iterator<Item = (usize, usize)> {
     let place = move |(at, dims): (usize, &shardwright_graph::TensorFactors)| {
         Some((at, dims.iter().position(|dim| dim.contains(&factor))?))
     };
@@ -139,7 +139,7 @@ fn places(rule: &RuleData, factor: usize) -> impl Iterator<Item = (usize, usize)
 }
 
 /// The one operand, with its dimension, that a free dimension of the result runs along.
-fn only_place(rule: &RuleData, dim: usize) -> Option<(usize, usize)> {
+pub(super) fn only_place(rule: &RuleData, dim: usize) -> Option<(usize, usize)> {
     let mut places = places(rule, free_factor(rule, dim)?);
     places.next().filter(|_| places.next().is_none())
 }

@@ -9,14 +9,17 @@ mod constants;
 mod converts;
 mod factors;
 mod identities;
+mod picks;
 mod products;
 mod shapes;
+mod siblings;
 mod slices;
 mod transposes;
 
 use egg::Id;
 use shardwright_graph::Op;
 
+pub(crate) use self::siblings::MERGE_SIBLINGS;
 use crate::Options;
 use crate::egraph::{Graph, Term};
 
@@ -43,7 +46,12 @@ pub(crate) enum Search {
     Term(fn(&mut Graph, &Term) -> Option<Id>),
     /// From the term and each term of its first operand that has one of these ops.
     Pair(fn(&Op) -> bool, fn(&mut Graph, &Term, &Term) -> Option<Id>),
+    /// From all the terms for values of the input at once, when the other rules are done.
+    Together(fn(&mut Graph, &[Id]) -> Equalities),
 }
+
+/// Terms, each with a class that equals it.
+type Equalities = Vec<(Id, Id)>;
 
 /// The rules that are in use.
 pub(crate) struct RuleSet(Vec<&'static Rewrite>);
@@ -51,7 +59,10 @@ pub(crate) struct RuleSet(Vec<&'static Rewrite>);
 /// Every rule, in the order in which they are tried.
 pub fn rules() -> impl Iterator<Item = &'static Rewrite> {
     let cleaning = [constants::RULES, identities::RULES, shapes::RULES, transposes::RULES, converts::RULES];
-    cleaning.into_iter().chain([slices::RULES, factors::RULES, products::RULES]).flatten()
+    cleaning
+        .into_iter()
+        .chain([slices::RULES, factors::RULES, picks::RULES, products::RULES, siblings::RULES])
+        .flatten()
 }
 
 impl Rewrite {

@@ -142,7 +142,7 @@ fn spread(graph: &mut Graph, x: Id, dims: Dims, ty: Type) -> Id {
     graph.add(Op::Broadcast(dims), &[squeezed], ty)
 }
 
-fn reshape(graph: &mut Graph, x: Id, ty: Type) -> Id {
+pub(super) fn reshape(graph: &mut Graph, x: Id, ty: Type) -> Id {
     if graph.ty(x) == ty { x } else { graph.add(Op::Reshape, &[x], ty) }
 }
 

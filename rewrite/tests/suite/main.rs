@@ -1,18 +1,21 @@
 //! Tests of the passes through the public interface.
 
 mod algebra;
+mod awkward;
 mod batches;
 mod generated;
 mod inline;
 mod loaded;
+mod picks;
 mod replicas;
 mod rules;
 mod saturation;
+mod scale;
 mod unroll;
 mod variables;
 
 use shardwright_graph::eval::{Tensor, Tolerance, compare, evaluate};
-use shardwright_graph::{Module, Op, Region, Type, Value};
+use shardwright_graph::{Builder, Function, Mesh, Module, Op, Region, Type, Value};
 
 /// Panics unless both modules give the same bits, or both NaN, in every element.
 #[track_caller]
@@ -50,6 +53,13 @@ fn bits(tensor: &Tensor) -> Vec<Option<Vec<u8>>> {
     let floats = if tensor.element().is_float() { tensor.to_floats() } else { Vec::new() };
     let elements = tensor.bytes().chunks(tensor.element().width()).enumerate();
     elements.map(|(at, bytes)| (!floats.get(at).is_some_and(|value| value.is_nan())).then(|| bytes.to_vec())).collect()
+}
+
+/// A module with one result.
+fn program(build: impl FnOnce(&mut Builder) -> Value) -> Module {
+    let mut b = Builder::new();
+    let result = build(&mut b);
+    Module::new(Mesh::default(), Function::new("main", b.finish(&[result])))
 }
 
 /// Reads a valid module, in which `$T` stands for `tensor<4xf32>` and `$I` for `tensor<i32>`.

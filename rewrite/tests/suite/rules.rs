@@ -6,12 +6,14 @@ use fastrand::Rng;
 use shardwright_cluster::Cluster;
 use shardwright_graph::BinaryOp::*;
 use shardwright_graph::ElementType::*;
-use shardwright_graph::eval::Tensor;
+use shardwright_graph::eval::{Tensor, evaluate};
 use shardwright_graph::*;
 use shardwright_rewrite::{Options, Report, optimize, rules};
 use strum::VariantArray;
 
-use crate::assert_same_results;
+use crate::awkward::{inputs, retyped};
+use crate::picks::{siblings, take, window};
+use crate::{assert_same_results, program};
 
 type Build = fn(&mut Builder) -> Value;
 
@@ -27,6 +29,9 @@ const CASES: &[(&str, Build, &str, Build)] = &[
     ("fold-splats",
         |b| { let c = b.fill_float(2.0, ty(&[40, 60])); b.unary(UnaryOp::Sqrt, c) }, "broadcast_in_dim(constant)",
         |b| { let iota = b.op(Op::Iota(0), &[], ty(&[4])); b.unary(UnaryOp::Sqrt, iota) }),
+    ("fold-splats",
+        |b| { let c = b.fill_float(2e9, ty(&[40, 60])); b.binary(Add, c, c) }, "broadcast_in_dim(constant)",
+        |b| with(b, Add, F32, 2e9)),
     ("fold-constants",
         |b| { let c = ramp(b, 6); b.reduce(Add, c, &[0]) }, "constant",
         |b| { let c = ramp(b, 6); b.broadcast(c, &[2, 6], &[1]) }),
@@ -96,6 +101,9 @@ const CASES: &[(&str, Build, &str, Build)] = &[
     ("slice-first",
         |b| { let x = x(b, &[8, 6]); let y = b.unary(UnaryOp::Exponential, x); b.slice(y, &[3, 0], &[1, 6]) }, "exponential(slice(x))",
         |b| { let x = x(b, &[8, 6]); let y = b.op(Op::Reverse([0].into()), &[x], b.ty(x)); b.slice(y, &[3, 0], &[1, 6]) }),
+    ("slice-first",
+        |b| { let y = chain(b, F32, &[30, 4, 20]); b.slice(y, &[3, 0], &[1, 20]) }, "dot_general(slice(x), x)",
+        |b| { let y = chain(b, F32, &[30, 4, 20]); b.slice(y, &[3, 0], &[20, 20]) }),
     ("broadcast-last",
         |b| { let x = x(b, &[2, 4]); let y = b.broadcast(x, &[2, 30, 4], &[0, 2]); product(b, y) }, "broadcast_in_dim(dot_general(broadcast_in_dim(x), x))",
         |b| { let x = x(b, &[2, 3]); let y = b.broadcast(x, &[2, 3, 4], &[0, 1]); product(b, y) }),
@@ -112,6 +120,22 @@ const CASES: &[(&str, Build, &str, Build)] = &[
     ("distribute", |b| adapted(b, I32), "add(dot_general(x, x), dot_general(dot_general(x, x), x))", |b| adapted(b, BF16)),
     ("reassociate", |b| chain(b, I32, &[20, 30, 20, 2]), "dot_general(x, dot_general(x, x))", |b| chain(b, I32, &[2, 30, 20, 20])),
     ("reassociate", |b| chain(b, I32, &[20, 30, 20, 20, 2]), "dot_general(x, dot_general(x, dot_general(x, x)))", |b| chain(b, BF16, &[20, 30, 20, 2])),
+    ("dynamic-slice-first",
+        |b| { let y = chain(b, F32, &[30, 4, 20]); window(b, y, 0) }, "dot_general(dynamic_slice(x, x, constant), x)",
+        |b| { let y = gathered(b, F32); window(b, y, 0) }),
+    ("gather-first",
+        |b| { let y = chain(b, F32, &[30, 4, 20]); take(b, y, 0, 0, &[3]) }, "dot_general(gather(x, x), x)",
+        |b| { let x = x(b, &[30, 4]); let y = b.collective(CollectiveKind::AllGather(1), Axes::NONE, x); take(b, y, 0, 0, &[3]) }),
+    ("gather-first",
+        |b| { let x = x(b, &[2, 30, 4]); let y = product(b, x); take(b, y, 1, 1, &[]) }, "reshape(dot_general(gather(x, reshape(x)), x))",
+        |b| { let y = chain(b, F32, &[30, 4, 20]); take(b, y, 1, 1, &[]) }),
+    ("gather-last",
+        |b| { let x = x(b, &[3, 8]); let y = take(b, x, 0, 0, &[4, 6]); product(b, y) }, "gather(dot_general(reshape(x), x), x)",
+        |b| { let x = x(b, &[2, 3, 3]); let y = take(b, x, 2, 0, &[24]); product(b, y) }),
+    ("merge-siblings",
+        |b| { let [p, q] = siblings(b, 48, 2); b.binary(Maximum, p, q) },
+        "maximum(slice(dot_general(x, concatenate(x, x))), slice(dot_general(x, concatenate(x, x))))",
+        |b| { let [x, v] = [x(b, &[64, 64]), x(b, &[64, 2])]; (0..2).fold(v, |v, _| { let y = b.unary(UnaryOp::Tanh, v); contracted(b, [x, y], [1, 0]) }) }),
 ];
 
 fn joined_and_cut(b: &mut Builder, start: usize) -> Value {
@@ -234,9 +258,7 @@ fn expression(region: &Region, value: Value) -> String {
 
 /// The optimized expression. Without fast math, its results are compared with the original's.
 fn check(build: impl FnOnce(&mut Builder) -> Value, fast_math: bool) -> (String, Report) {
-    let mut b = Builder::new();
-    let result = build(&mut b);
-    let original = Module::new(Mesh::default(), Function::new("main", b.finish(&[result])));
+    let original = program(build);
     let (optimized, report) = optimize(&original, &Cluster::ideal(1), &Options { fast_math, ..Options::default() });
     verify(&optimized).unwrap();
     let (body, mut rng) = (&optimized.main().body, Rng::with_seed(0));
@@ -258,6 +280,45 @@ fn each_rule_fires_only_where_its_condition_holds() {
         assert!(!check(other, fast_math).1.fired.contains_key(name), "{name} fired where it should not");
         assert_eq!(check(matching, false).1.fired.contains_key(name), !fast_math, "{name}");
     }
+}
+
+/// An exact rule keeps every bit. On floats, a law of linear ops keeps the finite results and makes no other finite, and
+/// fast math keeps the finite ones.
+#[test]
+fn every_rule_holds_on_special_floats_and_on_integers_that_overflow() {
+    let (mut on_floats, mut on_integers) = (BTreeSet::new(), BTreeSet::new());
+    for &(name, matching, ..) in CASES {
+        let (rule, written) = (rules().find(|rule| rule.name == name).unwrap(), program(matching));
+        let options = Options { fast_math: rule.needs_fast_math, ..Options::default() };
+        let changes = [(F32, F32), (F32, I32), (F32, UI8), (I32, F32), (BF16, I8)];
+        let mut forms: Vec<_> = changes.iter().filter_map(|&(from, to)| retyped(&written, from, to)).collect();
+        let mut seen = BTreeSet::new();
+        forms.retain(|module| seen.insert(print(module)));
+        for original in &forms {
+            let (optimized, report) = optimize(original, &Cluster::ideal(1), &options);
+            let is_float = original.main().body.ty(original.main().body.outputs()[0]).element().is_float();
+            if !report.fired.contains_key(name) {
+                continue;
+            }
+            if is_float { &mut on_floats } else { &mut on_integers }.insert(name);
+            for inputs in (0..8).map(|seed| inputs(original, seed)) {
+                if !(is_float && (rule.reorders_sums || rule.needs_fast_math)) {
+                    assert_same_results(original, &optimized, &inputs, name);
+                    continue;
+                }
+                let [before, after] = [original, &optimized].map(|it| evaluate(it, &inputs).unwrap()[0].to_floats());
+                for (x, y) in before.into_iter().zip(after) {
+                    let holds = if x.is_finite() { x == y } else { rule.needs_fast_math || !y.is_finite() };
+                    assert!(holds, "{name} makes {x} into {y}");
+                }
+            }
+        }
+    }
+    let lacking =
+        |tried: BTreeSet<_>| rules().map(|rule| rule.name).filter(|name| !tried.contains(name)).collect::<Vec<_>>();
+    // These apply to one kind of number only.
+    assert_eq!(lacking(on_floats), ["absorbing-element"]);
+    assert_eq!(lacking(on_integers), ["add-zero", "multiply-zero", "convert-of-rounding"]);
 }
 
 #[test]
