@@ -8,7 +8,7 @@ use shardwright_cluster::{Chip, ChipKind, Topology};
 use shardwright_graph::ElementType;
 use shardwright_models::{BUILTINS, Builtin};
 use shardwright_partitioner::pipeline::Schedule;
-use shardwright_rewrite::{Rewrite, rules};
+use shardwright_rewrite::{Rewrite, collective_rules, rules};
 
 use crate::model::Model;
 use crate::{Backend, Cause, Error, Stage, units};
@@ -58,7 +58,7 @@ fn entries(topic: Topic) -> Result<Vec<Entry>, Cause> {
         Topic::Models => BUILTINS.iter().map(model_entry).collect::<Result<_, _>>()?,
         Topic::Chips => Chip::names().map(|name| Chip::preset(name).map(chip_entry)).collect::<Result<_, _>>()?,
         Topic::Schedules => Schedule::names().map(schedule_entry).collect::<Result<_, _>>()?,
-        Topic::Rules => rules().map(rule_entry).collect(),
+        Topic::Rules => rules().map(rule_entry).chain(collective_rules().map(collective_entry)).collect(),
         Topic::Stages => option_values::<Stage>(),
         Topic::Backends => option_values::<Backend>(),
     })
@@ -94,6 +94,10 @@ fn schedule_entry(name: &str) -> Result<Entry, Cause> {
 fn rule_entry(rule: &Rewrite) -> Entry {
     let description = format!("{}{}", rule.identity, if rule.needs_fast_math { " (with --fast-math)" } else { "" });
     Entry { name: rule.name.into(), description, chip: None }
+}
+
+fn collective_entry((name, identity): (&str, &str)) -> Entry {
+    Entry { name: name.into(), description: format!("{identity} (after partitioning)"), chip: None }
 }
 
 fn option_values<T: ValueEnum>() -> Vec<Entry> {

@@ -1,5 +1,6 @@
 //! The passes, in order. Each takes the module and gives the next, so that only one or two are ever in memory.
 
+mod collectives;
 mod guard;
 
 use shardwright_cluster::Cluster;
@@ -245,7 +246,7 @@ impl<'a> Pipeline<'a> {
     /// Partitions and simulates the optimized module under `shardings`, and keeps both for the passes that follow.
     pub fn try_out(mut self, shardings: Shardings) -> Result<(Self, Figures), Cause> {
         let (partitioned, proof) = self.partition_by(&shardings)?;
-        let report = shardwright_backends::time(&partitioned, &self.cluster)?;
+        let report = self.report.take().map_or_else(|| shardwright_backends::time(&partitioned, &self.cluster), Ok)?;
         let figures = plan::figures(&partitioned, &report);
         (self.chosen, self.report) = (Some(Box::new(Chosen { shardings, partitioned, proof })), Some(report));
         Ok((self, figures))
@@ -375,13 +376,14 @@ impl<'a> Pipeline<'a> {
         })
     }
 
-    fn partition_by(&self, shardings: &Shardings) -> Result<(Module, Proof), Cause> {
+    fn partition_by(&mut self, shardings: &Shardings) -> Result<(Module, Proof), Cause> {
         let (mut single, mut proof) = partitioner::partition(&self.module, shardings, &self.cluster)?;
         replicas::name(&mut single, self.replicas.axes(&self.module.mesh));
         let ops = single.op_count();
         let regions = partitioner::split(single, &self.order)?;
         // The split is checked too, so the calls, transfers and repeated ops that it adds are proved.
         proof.proved = (proof.proved + regions.op_count()).saturating_sub(ops);
+        let regions = self.rewrite_collectives(regions, &mut proof);
         Ok((regions, proof))
     }
 }

@@ -1,5 +1,6 @@
 //! `--rules` and `--no-rule`, and the account of equality saturation in a summary.
 
+use std::collections::BTreeMap;
 use std::fmt::{self, Display, Formatter};
 use std::path::Path;
 
@@ -20,7 +21,7 @@ const RULES_SHOWN: usize = 2;
 pub struct Rules(pub RuleFile);
 
 /// What equality saturation did. Its seconds are estimates for whole tensors on one chip, with each op counted once.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct RewriteSummary {
     /// Why it ended: `saturated` if no rule had more to add, and `budget` if some region ran out of attempts.
     pub stop: String,
@@ -37,6 +38,8 @@ pub struct RewriteSummary {
     /// Whether the plan is of the program as it was written, since that simulates faster.
     #[serde(default)]
     pub undone: bool,
+    /// The rules that changed the collectives after partitioning, and how often each did.
+    pub collective_rules: BTreeMap<String, usize>,
 }
 
 /// The way from an op of the input to the form that took its place.
@@ -96,8 +99,14 @@ impl From<Rules> for String {
 }
 
 impl RewriteSummary {
-    /// The line of the text summary, unless there is nothing to tell.
-    pub(crate) fn line(&self) -> Option<String> {
+    /// The lines of the text summary.
+    pub(crate) fn lines(&self) -> impl Iterator<Item = String> {
+        let fired: Vec<_> = self.collective_rules.iter().map(|(name, times)| format!("{name} {times}x")).collect();
+        let collectives = (!fired.is_empty()).then(|| format!("after partitioning: {}", fired.join(", ")));
+        self.first_line().into_iter().chain(collectives)
+    }
+
+    fn first_line(&self) -> Option<String> {
         if self.undone {
             return Some("undone, since the program simulates faster as it is written".into());
         }
@@ -128,19 +137,22 @@ impl Display for RewriteChain {
 /// Refuses a `--no-rule` that names no rule.
 pub(crate) fn check_names(options: &Options) -> Result<(), Cause> {
     let loaded = || options.rules.iter().flat_map(|rules| rules.0.names());
-    let is_known = |name: &str| rewrite::rules().map(|rule| rule.name).chain(loaded()).any(|known| known == name);
+    let is_known = |name: &str| rewrite::rule_names().chain(loaded()).any(|known| known == name);
     options.no_rule.iter().find(|name| !is_known(name)).map_or(Ok(()), |name| Err(Cause::UnknownRule(name.clone())))
 }
 
-pub(crate) fn optimize(module: &Module, cluster: &Cluster, options: &Options) -> (Module, RewriteSummary) {
-    let options = rewrite::Options {
+pub(crate) fn options(options: &Options) -> rewrite::Options {
+    rewrite::Options {
         fast_math: options.fast_math,
         explain: options.explain_rewrites,
         disabled: options.no_rule.clone(),
         loaded: options.rules.clone().map(|rules| rules.0).unwrap_or_default(),
         ..rewrite::Options::default()
-    };
-    let (module, report) = rewrite::optimize(module, cluster, &options);
+    }
+}
+
+pub(crate) fn optimize(module: &Module, cluster: &Cluster, given: &Options) -> (Module, RewriteSummary) {
+    let (module, report) = rewrite::optimize(module, cluster, &options(given));
     let saved = |rule| report.saved_seconds.get(&rule).copied().unwrap_or_default();
     let rule = |(&name, &fired)| RuleSummary { name: String::from(name), fired, saved_seconds: saved(Some(name)) };
     let mut rules: Vec<_> = report.fired.iter().map(rule).collect();
@@ -154,6 +166,14 @@ pub(crate) fn optimize(module: &Module, cluster: &Cluster, options: &Options) ->
     let explanations = report.explanations.into_iter().map(RewriteChain::from).collect();
     (
         module,
-        RewriteSummary { stop: stop.into(), ops_before, ops_after, merged_seconds, rules, explanations, undone: false },
+        RewriteSummary {
+            stop: stop.into(),
+            ops_before,
+            ops_after,
+            merged_seconds,
+            rules,
+            explanations,
+            ..<_>::default()
+        },
     )
 }

@@ -241,7 +241,7 @@ impl Display for Summary {
         let rest = and_more(self.uncosted.len(), UNCOSTED_SHOWN);
         section(f, "Uncosted", self.uncosted.iter().take(UNCOSTED_SHOWN).cloned().chain(rest))?;
         section(f, "Found", self.composites.iter().flat_map(|composites| composites.lines(self.fits)))?;
-        section(f, "Rewrites", self.rewriting.as_ref().and_then(RewriteSummary::line))?;
+        section(f, "Rewrites", self.rewriting.iter().flat_map(RewriteSummary::lines))?;
         self.search.iter().flat_map(SearchSummary::sections).try_for_each(|(title, lines)| section(f, title, lines))?;
         self.write_collectives(f)?;
         self.rewriting.iter().flat_map(|rewriting| &rewriting.explanations).try_for_each(|chain| write!(f, "\n{chain}"))

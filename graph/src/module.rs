@@ -87,6 +87,11 @@ impl Function {
         Self { name: name.into(), body, arguments, results }
     }
 
+    /// A function with the same name and ports, and another body.
+    pub fn with_body(&self, body: Region) -> Self {
+        Self { name: self.name, body, arguments: self.arguments.clone(), results: self.results.clone() }
+    }
+
     /// For each argument, the result of the same type that is its next value: the one that it is aliased to, or, if
     /// it is only donated, the first one that is left, as JAX pairs them.
     pub fn state(&self) -> Vec<Option<usize>> {
@@ -134,9 +139,7 @@ impl Module {
 
     /// A module like this one whose only function has the ports of `main` and another body.
     pub fn with_body(&self, body: Region) -> Self {
-        let Function { name, arguments, results, .. } = self.main();
-        let main = Function { name: *name, body, arguments: arguments.clone(), results: results.clone() };
-        Self { name: self.name, attributes: self.attributes, ..Self::new(self.mesh, main) }
+        Self { name: self.name, attributes: self.attributes, ..Self::new(self.mesh, self.main().with_body(body)) }
     }
 
     /// The axis of the replicas, if the module is one replica's program: each has values of its own.

@@ -79,6 +79,11 @@ impl Origin {
         Self { reason: Some(Intern::new(reason)), ..self }
     }
 
+    /// The rewrite rule that made the op, if one did.
+    pub fn rule(self) -> Option<&'static str> {
+        if let Reason::Rewrite(rule) = *self.reason? { Some(rule.as_str()) } else { None }
+    }
+
     /// An error at this place.
     pub fn error<E>(self, cause: E) -> Located<E> {
         Located { origin: self, cause }

@@ -25,7 +25,7 @@ mod strategy;
 mod witness;
 
 pub use annotate::annotate;
-pub use check::{Flaw, Proof};
+pub use check::{Flaw, Proof, check_rewritten};
 pub use error::PartitionError;
 pub use place::{PlaceError, is_only_pinned, place};
 pub use propagate::propagate;

@@ -16,6 +16,7 @@
 //! ```
 
 mod batch;
+mod collectives;
 mod composites;
 mod egraph;
 mod factors;
@@ -31,6 +32,7 @@ mod unroll;
 mod variables;
 
 pub use batch::{BatchError, batch_arguments, batch_size, split_batch};
+pub use collectives::{Fired, collective_rules, combine_collectives, overlap_gathers, saturate_collectives};
 pub use composites::{Census, fuse_attention, recognize};
 pub use grad::{
     CheckError, GradError, GradientCheck, Keep, Remat, check_gradient, gradient, name_value, stop_gradient, strip_marks,
@@ -44,3 +46,8 @@ pub use rules::{Rewrite, rules};
 pub use steps::repeat_steps;
 pub use unroll::unroll_layers;
 pub use variables::{LiftError, lift_variables};
+
+/// The name of every built-in rule, of either saturation.
+pub fn rule_names() -> impl Iterator<Item = &'static str> {
+    rules().map(|rule| rule.name).chain(collective_rules().map(|(name, _)| name))
+}

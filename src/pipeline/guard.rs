@@ -42,6 +42,7 @@ impl Pipeline<'_> {
             let mut trial = next.fork();
             if let Ok((trial, _)) = next.recipe.follow(&mut trial).and_then(|shardings| trial.try_out(shardings)) {
                 (next.chosen, next.report) = (trial.chosen, trial.report);
+                next.rewriting = trial.rewriting;
             }
         }
         let figures =

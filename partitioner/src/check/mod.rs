@@ -21,6 +21,7 @@ mod block;
 mod digits;
 mod position;
 mod regions;
+mod rewritten;
 mod rules;
 #[cfg(test)]
 mod tests;
@@ -35,6 +36,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use shardwright_graph::*;
 use smallvec::SmallVec;
 
+pub use self::rewritten::check_rewritten;
 use crate::shardings::RegionFacts;
 use crate::signature::Signature;
 use crate::witness::{Basis, Step, Tile, TileId, Witness};

@@ -51,7 +51,7 @@ impl RuleFile {
             }
             let error = |reason| RuleError { line: at + 1, reason };
             let rule = parse::rule(line).map_err(error)?;
-            let mut taken = crate::rules().map(|rule| rule.name).chain(rules.iter().map(|rule| rule.name));
+            let mut taken = crate::rule_names().chain(rules.iter().map(|rule| rule.name));
             if taken.any(|name| name == rule.name) {
                 return Err(error(format!("there is a rule named `{}` already", rule.name)));
             }

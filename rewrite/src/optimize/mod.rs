@@ -23,6 +23,7 @@ use shardwright_graph::{Module, Region};
 
 pub use self::explain::Explanation;
 use self::memory::Room;
+pub(crate) use self::saturate::is_boundary;
 use crate::RuleFile;
 use crate::rules::RuleSet;
 

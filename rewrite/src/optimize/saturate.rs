@@ -91,7 +91,7 @@ pub(super) fn boundaries(region: &Region) -> Vec<bool> {
 }
 
 /// Whether a node stays as it is. Its results are unknowns to the e-graph, and its operands must be computed.
-pub(super) fn is_boundary(region: &Region, node: &Node) -> bool {
+pub(crate) fn is_boundary(region: &Region, node: &Node) -> bool {
     use Op::*;
     let is_plain = |value: Value| {
         let ty = region.ty(value);
@@ -101,7 +101,7 @@ pub(super) fn is_boundary(region: &Region, node: &Node) -> bool {
         // Two constants whose data was left out need not be equal.
         Constant(literal) => literal.bytes().is_some(),
         Parameter | CustomCall(_) | Composite(_) | OptimizationBarrier | ShardingConstraint => false,
-        PropagationBarrier(_) | AxisIndex(_) | PartitionId => false,
+        PropagationBarrier(_) | PartitionId => false,
         op => !op.has_effects(),
     };
     !(is_pure && node.results.len() == 1 && node.regions.is_empty() && node.attributes.is_empty())

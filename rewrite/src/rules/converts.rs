@@ -39,7 +39,7 @@ fn convert(graph: &mut Graph, outer: &Term, inner: &Term) -> Id {
 }
 
 /// Whether `wide` has every value of `narrow`.
-fn holds(wide: ElementType, narrow: ElementType) -> bool {
+pub(super) fn holds(wide: ElementType, narrow: ElementType) -> bool {
     let wide_format = wide.float_format().filter(|format| format.has_infinity());
     match (wide.integer_range(), wide_format, narrow.integer_range(), narrow.float_format()) {
         (Some((low, high)), _, Some((least, greatest)), _) => low <= least && greatest <= high,

@@ -41,7 +41,8 @@ pub(super) const RULES: &[Rewrite] = &[
 
 fn slice_first(graph: &mut Graph, outer: &Term, inner: &Term) -> Option<Id> {
     let Op::Slice(cuts) = outer.op else { return None };
-    if inner.operands.is_empty() || outer.ty.elements() * THINNEST > inner.ty.elements() {
+    let is_thin = outer.ty.elements() * THINNEST <= inner.ty.elements();
+    if inner.operands.is_empty() || !(is_thin || matches!(inner.op, Op::Collective(_))) {
         return None;
     }
     let rule = graph.rule(inner);

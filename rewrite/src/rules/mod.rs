@@ -5,6 +5,7 @@
 //! all inputs, infinities and signed zeros included, and one is NaN wherever the other is. There is no blanket
 //! commutativity or associativity: they multiply the size of the e-graph, and gain nothing by themselves.
 
+mod collectives;
 mod constants;
 mod converts;
 mod factors;
@@ -65,6 +66,11 @@ pub fn rules() -> impl Iterator<Item = &'static Rewrite> {
         .flatten()
 }
 
+/// The rules that only the second saturation has.
+pub(crate) fn of_collectives() -> impl Iterator<Item = &'static Rewrite> {
+    collectives::RULES.iter()
+}
+
 impl Rewrite {
     const fn exact(name: &'static str, identity: &'static str, root: fn(&Op) -> bool, search: Search) -> Self {
         Self { name, identity, needs_fast_math: false, reorders_sums: false, root, search }
@@ -82,6 +88,13 @@ impl Rewrite {
 impl RuleSet {
     pub fn new(options: &Options) -> Self {
         Self(rules().filter(|rule| options.allows(rule.name, rule.needs_fast_math)).collect())
+    }
+
+    /// The rules of the second saturation. They are those whose results the checker can prove.
+    pub fn after_partitioning(options: &Options) -> Self {
+        let shared = ["no-op", "slice-first", "broadcast-last", "narrow-first", "factor-out"];
+        let all = rules().filter(|rule| shared.contains(&rule.name)).chain(of_collectives());
+        Self(all.filter(|rule| options.allows(rule.name, rule.needs_fast_math)).collect())
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &'static Rewrite> {

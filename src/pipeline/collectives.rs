@@ -1,0 +1,68 @@
+//! The rewrites after partitioning, each of which is checked.
+
+use rustc_hash::FxHashMap;
+use shardwright_cluster::ChipKind;
+use shardwright_graph::{Derived, Module, Node, Op};
+use shardwright_partitioner::{Proof, check_rewritten};
+use shardwright_rewrite::{self as rewrite, Fired};
+use shardwright_simulator::Report;
+
+use super::Pipeline;
+use crate::{Shortfall, rewriting};
+
+impl Pipeline<'_> {
+    /// Rewrites the collectives of a partitioned `module`, and counts its new ops as proved. Keeps the simulation of the
+    /// result, if there had to be one.
+    pub(super) fn rewrite_collectives(&mut self, mut module: Module, proof: &mut Proof) -> Module {
+        self.report = None;
+        let Some(summary) = self.rewriting.as_mut().filter(|it| !it.undone && module.mesh.devices() > 1) else {
+            return module;
+        };
+        let (cluster, options, ops) = (&self.cluster, rewriting::options(&self.options), module.op_count());
+        let mut fired = Fired::new();
+        for pass in [rewrite::saturate_collectives, rewrite::combine_collectives] {
+            if let Some((next, rules)) = proved(&module, pass(&module, cluster, &options)) {
+                module = next;
+                fired.extend(rules);
+            }
+        }
+        // Only a simulation shows which gathers the core waits for, and whether cutting them helps.
+        let time = |module: &Module| shardwright_backends::time(module, cluster).ok();
+        let overlaps = matches!(cluster.chip().kind, ChipKind::Tpu | ChipKind::Gpu);
+        self.report = overlaps.then(|| time(&module)).flatten();
+        if let Some(before) = &self.report
+            && let cut = rewrite::overlap_gathers(&module, cluster, &options, &exposed_seconds(before))
+            && let Some((next, rules)) = proved(&module, cut)
+            && let Some(after) = time(&next).filter(|after| rank(after) < rank(before))
+        {
+            (module, self.report) = (next, Some(after));
+            fired.extend(rules);
+        }
+        proof.proved = (proof.proved + module.op_count()).saturating_sub(ops);
+        summary.collective_rules = fired.into_iter().map(|(name, times)| (name.into(), times)).collect();
+        module
+    }
+}
+
+/// What a pass made of `module`, unless the checker cannot prove it.
+fn proved(module: &Module, outcome: Option<(Derived, Fired)>) -> Option<(Module, Fired)> {
+    let (derived, fired) = outcome?;
+    check_rewritten(module, &derived).is_ok().then_some((derived.module, fired))
+}
+
+fn rank(report: &Report) -> (u64, f64) {
+    (Shortfall::of(report).map_or(0, |it| it.peak_bytes - it.limit_bytes), report.step_seconds)
+}
+
+/// For a collective, how long the core waits for one run of it, on average over those of the same origin.
+fn exposed_seconds(report: &Report) -> impl Fn(&Node) -> f64 + use<> {
+    let mut totals = FxHashMap::<_, (f64, f64)>::default();
+    for time in &report.collectives {
+        let (seconds, runs) = totals.entry((time.origin, time.collective)).or_default();
+        (*seconds, *runs) = (*seconds + time.exposed_seconds, *runs + time.runs as f64);
+    }
+    move |node| {
+        let Op::Collective(collective) = node.op else { return 0.0 };
+        totals.get(&(node.origin, *collective)).map_or(0.0, |(seconds, runs)| seconds / runs.max(1.0))
+    }
+}
