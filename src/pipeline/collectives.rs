@@ -26,9 +26,10 @@ impl Pipeline<'_> {
                 fired.extend(rules);
             }
         }
-        // Only a simulation shows which gathers the core waits for, and whether cutting them helps.
+        // Only a simulation shows which gathers the core waits for, and whether cutting them helps. A model's step
+        // stands for a job that a training framework runs, with whole gathers.
         let time = |module: &Module| shardwright_backends::time(module, cluster).ok();
-        let overlaps = matches!(cluster.chip().kind, ChipKind::Tpu | ChipKind::Gpu);
+        let overlaps = matches!(cluster.chip().kind, ChipKind::Tpu | ChipKind::Gpu) && self.step.is_none();
         self.report = overlaps.then(|| time(&module)).flatten();
         if let Some(before) = &self.report
             && let cut = rewrite::overlap_gathers(&module, cluster, &options, &exposed_seconds(before))

@@ -12,9 +12,10 @@ impl Pipeline<'_> {
     pub(super) fn remember(&mut self, input: Module) {
         let has_changed =
             self.rewriting.as_ref().is_some_and(|it| !it.rules.is_empty() || it.ops_after != it.ops_before);
+        let may_change = has_changed || self.cluster.devices() > 1;
         // The `cpu` preset's times are only estimates.
         let is_timed = self.cluster.chip().kind != ChipKind::Cpu;
-        self.unrewritten = (has_changed && is_timed && self.step.is_none()).then_some(input);
+        self.unrewritten = (may_change && is_timed && self.step.is_none()).then_some(input);
     }
 
     /// Settles the shardings, and whether the program stays rewritten.
