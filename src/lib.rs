@@ -1,7 +1,7 @@
 //! A cluster-aware partitioning compiler for StableHLO programs.
 //!
 //! [`plan`], [`compile`], [`run`], [`verify`] and [`list`] are the commands of the same names, and [`Options`] holds their options.
-//! Nothing here prints.
+//! Only [`cli`] prints.
 //!
 //! ```
 //! use shardwright::{Options, Program, parse_mesh, plan};
@@ -25,6 +25,7 @@
 
 mod arrays;
 mod breakdown;
+pub mod cli;
 mod compile;
 mod composites;
 mod convert;

@@ -3,11 +3,11 @@
 use std::fmt::Display;
 use std::io::{self, Write};
 
+use crate::{Cause, Error};
 use serde::Serialize;
 use serde_json::json;
-use shardwright::{Cause, Error};
 
-use crate::Status;
+use super::Status;
 
 /// The two standard streams, in the format that the user chose.
 #[derive(Clone, Copy)]

@@ -5,12 +5,12 @@ use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use crate::{Backend, Error, Inputs, Options, Program, RunOptions, Stage, Topic};
 use clap::{Args, Subcommand};
 use serde_json::json;
-use shardwright::{Backend, Error, Inputs, Options, Program, RunOptions, Stage, Topic};
 
-use crate::terminal::{Terminal, unless_closed};
-use crate::{Status, progress};
+use super::terminal::{Terminal, unless_closed};
+use super::{Status, progress};
 
 /// The file name that stands for a standard stream.
 const STANDARD_STREAM: &str = "-";
@@ -132,34 +132,33 @@ impl Command {
             Self::Plan(plan) => return plan.execute(terminal),
             Self::Compile(Compile { check: true, inputs, job, .. }) => {
                 let inputs = inputs.map_or(Inputs::Random(0), Inputs::File);
-                let report = shardwright::check_gradient(&job.load(terminal)?, inputs, &job.options)?;
+                let report = crate::check_gradient(&job.load(terminal)?, inputs, &job.options)?;
                 terminal.answer(&report)?;
                 return Ok(if report.holds() { Status::Success } else { Status::No });
             }
             Self::Compile(compile) => compile.execute(terminal)?,
             Self::Run(run) => run.execute(terminal)?,
             Self::Verify(job) => {
-                let verification = shardwright::verify(&job.load(terminal)?, &job.options)?;
+                let verification = crate::verify(&job.load(terminal)?, &job.options)?;
                 terminal.answer(&verification)?;
                 return Ok(if verification.holds() { Status::Success } else { Status::No });
             }
             Self::Solve { file, seconds } => {
                 let solved = match file == Path::new(STANDARD_STREAM) {
-                    true => shardwright::solve_from_reader("<stdin>", io::stdin().lock(), seconds)?,
-                    false => shardwright::solve(&file, seconds)?,
+                    true => crate::solve_from_reader("<stdin>", io::stdin().lock(), seconds)?,
+                    false => crate::solve(&file, seconds)?,
                 };
                 terminal.answer(&solved)?;
                 return Ok(if solved.fits { Status::Success } else { Status::No });
             }
             Self::Cluster { cluster, slices } => {
-                let cluster =
-                    shardwright::open_cluster(&Options { cluster: Some(cluster), slices, ..Options::default() })?;
+                let cluster = crate::open_cluster(&Options { cluster: Some(cluster), slices, ..Options::default() })?;
                 match terminal.json {
                     true => terminal.object(&json!({"cluster": cluster.to_string(), "text": cluster.to_toml()}))?,
                     false => terminal.text(&cluster.to_toml())?,
                 }
             }
-            Self::List { topic } => terminal.answer(&shardwright::list(topic)?)?,
+            Self::List { topic } => terminal.answer(&crate::list(topic)?)?,
         }
         Ok(Status::Success)
     }
@@ -169,8 +168,8 @@ impl Plan {
     fn execute(self, terminal: Terminal) -> Result<Status, Error> {
         let (program, options) = (self.job.load(terminal)?, &self.job.options);
         let plan = match &self.output {
-            Some(file) => shardwright::save_plan(&program, options, file)?,
-            None => shardwright::plan(&program, options)?,
+            Some(file) => crate::save_plan(&program, options, file)?,
+            None => crate::plan(&program, options)?,
         };
         self.trace.iter().try_for_each(|file| unless_closed(plan.write_trace(file)))?;
         self.chakra.iter().try_for_each(|folder| plan.write_chakra(folder))?;
@@ -197,7 +196,7 @@ impl Job {
 impl Compile {
     fn execute(self, terminal: Terminal) -> Result<(), Error> {
         let stage = self.emit.unwrap_or(Stage::Input);
-        let compiled = shardwright::compile(&self.job.load(terminal)?, stage, &self.job.options)?;
+        let compiled = crate::compile(&self.job.load(terminal)?, stage, &self.job.options)?;
         if let Some(shortfall) = &compiled.shortfall {
             terminal.remark("warning", shortfall);
         }
@@ -228,7 +227,7 @@ impl Run {
             named_outputs: self.named_outputs,
             weights: self.weights,
         };
-        let mut run = shardwright::run(&program, inputs, &run_options, &self.job.options)?;
+        let mut run = crate::run(&program, inputs, &run_options, &self.job.options)?;
         run.compile_seconds += load_seconds;
         if let Some(seed) = run.random_seed {
             terminal.remark("note", format_args!("the inputs were random, from seed {seed}; give yours with --inputs"));

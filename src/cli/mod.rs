@@ -4,16 +4,20 @@ mod commands;
 mod progress;
 mod terminal;
 
-use std::process::ExitCode;
+use std::ffi::OsString;
 
 use clap::Parser;
 
-use crate::commands::Command;
-use crate::terminal::Terminal;
+use self::commands::Command;
+use self::terminal::Terminal;
 
 /// A cluster-aware partitioning compiler for StableHLO programs
 #[derive(Parser)]
-#[command(version, after_help = "Exit status: 0 for success, 1 when the answer is no, 2 for bad input or usage.")]
+#[command(
+    name = "shardwright",
+    version,
+    after_help = "Exit status: 0 for success, 1 when the answer is no, 2 for bad input or usage."
+)]
 struct Arguments {
     #[command(subcommand)]
     command: Command,
@@ -35,10 +39,11 @@ enum Status {
 /// Workers lower candidate plans, and so need as much stack as the main thread has.
 const STACK_BYTES: usize = 8 << 20;
 
-fn main() -> ExitCode {
+/// Runs a command line, whose first word is the command's own name, and gives its exit status.
+pub fn main(words: impl IntoIterator<Item = OsString>) -> u8 {
     _ = rayon::ThreadPoolBuilder::new().stack_size(STACK_BYTES).build_global();
-    let Arguments { command, json } = Arguments::parse();
+    let Arguments { command, json } = Arguments::parse_from(words);
     let terminal = Terminal { json };
     let status = command.execute(terminal).unwrap_or_else(|error| terminal.fail(&error));
-    ExitCode::from(status as u8)
+    status as u8
 }

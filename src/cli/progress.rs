@@ -6,12 +6,12 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::thread;
 use std::time::Duration;
 
+use crate::{Progress, Watch};
 use indicatif::{ProgressBar, ProgressDrawTarget};
-use shardwright::{Progress, Watch};
 use signal_hook::consts::SIGINT;
 use signal_hook::flag;
 
-use crate::terminal::Terminal;
+use super::terminal::Terminal;
 
 /// A search that ends sooner shows nothing.
 const PATIENCE: Duration = Duration::from_millis(500);
