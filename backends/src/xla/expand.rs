@@ -28,6 +28,18 @@ pub(super) fn expand(mesh: Mesh, region: &Region, node: &Node) -> Option<Region>
                 operands.iter().map(|&operand| broadcast(&mut b, mesh, collective.groups, operand)).collect();
             Some(b.finish(&results))
         }
+        // Shardy's export fails on a collective with several results.
+        Op::Collective(collective) if node.operands.len() > 1 => {
+            let (mut b, operands) = start_with_operands();
+            let types = region.result_types(node);
+            let results = packed(&mut b, node, *collective, &operands, &types).unwrap_or_else(|| {
+                let alone = |(&operand, &ty)| {
+                    b.node(node.op.clone(), &[operand], &[ty], node.regions.to_vec(), node.attributes).get(0)
+                };
+                operands.iter().zip(&types).map(alone).collect()
+            });
+            Some(b.finish(&results))
+        }
         // XLA finds the tensors that are on the host from the moves around their updates and slices.
         Op::DynamicUpdateSlice if is_on_host(node.result()) && !is_on_host(node.operands[1]) => {
             let (mut b, mut operands) = start_with_operands();
@@ -43,6 +55,37 @@ pub(super) fn expand(mesh: Mesh, region: &Region, node: &Node) -> Option<Region>
         }
         _ => None,
     }
+}
+
+/// An all-reduce or a gather of several `operands` as one of a buffer that holds them all, if they are alike.
+fn packed(
+    b: &mut Builder,
+    node: &Node,
+    collective: Collective,
+    operands: &[Value],
+    types: &[Type],
+) -> Option<Vec<Value>> {
+    let (kind, rows) = match collective.kind {
+        CollectiveKind::AllGather(_) => (CollectiveKind::AllGather(0), collective.groups.size()),
+        kind @ CollectiveKind::AllReduce(_) => (kind, 1),
+        _ => return None,
+    };
+    types.iter().all(|ty| ty.with_shape(&[]) == types[0].with_shape(&[])).then_some(())?;
+    let flat: Vec<_> = operands.iter().map(|&operand| b.reshape(operand, &[1, b.ty(operand).elements()])).collect();
+    let (buffer, op) = (b.concatenate(&flat, 1), Op::Collective(Intern::new(Collective { kind, ..collective })));
+    let sent = b.node(op, &[buffer], &[b.ty(buffer).with_size(0, rows)], node.regions.to_vec(), node.attributes).get(0);
+    let mut start = 0;
+    let unpack = |(&operand, ty): (&Value, &Type)| {
+        let tile = b.ty(operand);
+        let mut part = b.slice(sent, &[0, start], &[rows, tile.elements()]);
+        start += tile.elements();
+        if let CollectiveKind::AllGather(dim) = collective.kind {
+            let stacked = b.reshape(part, &[&[rows], tile.shape()].concat());
+            part = b.transpose(stacked, &(1..=dim).chain([0]).chain(dim + 1..=tile.rank()).collect::<Vec<_>>());
+        }
+        b.reshape(part, ty.shape())
+    };
+    Some(operands.iter().zip(types).map(unpack).collect())
 }
 
 fn moved(b: &mut Builder, value: Value, memory: MemorySpace) -> Value {

@@ -186,3 +186,26 @@ fn what_xla_cannot_run_is_an_error() {
     let unpartitioned = Module::new(mesh(), Function::new("main", Region::default()));
     assert_eq!(export(&unpartitioned), Err(ExportError::NotPartitioned));
 }
+
+#[test]
+fn a_collective_of_several_tensors_is_one_of_a_buffer() {
+    for kind in [CollectiveKind::AllGather(1), CollectiveKind::AllReduce(Combiner::Binary(BinaryOp::Add))] {
+        let module = partitioned(mesh(), 48, [split(&[X, Y]); 2], |b, tile| {
+            let operands = [b.reshape(tile, &[2, 3]), b.reshape(tile, &[3, 2])];
+            let singles = operands.map(|operand| b.collective(kind, Y.into(), operand));
+            let (op, types) = (b.definition(singles[0]).op.clone(), b.types(&singles));
+            let results = b.node(op, &operands, &types, Vec::new(), Attributes::EMPTY);
+            let [first, second] = [0, 1].map(|at| {
+                let flat = b.reshape(results.get(at), &[types[at].elements()]);
+                b.slice(flat, &[types[at].elements() - 6], &[6])
+            });
+            b.binary(BinaryOp::Subtract, first, second)
+        });
+        let exported = read(&export(&module).unwrap()).unwrap();
+        exported.main().body.walk(&mut |_, node| assert!(node.results.len() == 1));
+        let inputs = [eval::Tensor::from_integers(Type::new(&[48], ElementType::I32), (0..48).map(|at| at * at))];
+        let [got, expected] =
+            [exported, module].map(|module| eval::evaluate(&module, &inputs).unwrap()[0].to_integers());
+        assert_eq!(got, expected);
+    }
+}
