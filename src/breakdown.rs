@@ -5,7 +5,7 @@ use std::hash::Hash;
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 use shardwright_cluster::{ChipKind, Cluster};
-use shardwright_graph::{Origin, Type};
+use shardwright_graph::{Name, Origin, Type};
 use shardwright_simulator::{Report, Share, Task, Unit};
 
 use crate::summary::as_object;
@@ -136,15 +136,20 @@ pub(crate) fn place(origin: Origin) -> String {
     }
 }
 
+/// What origins with the same [`place`] have in common.
+pub(crate) fn place_key(origin: Origin) -> (Option<Name>, u32) {
+    match origin.source {
+        Some(source) if source.file.is_some() => (source.file, source.line),
+        Some(source) if origin.line == 0 => (source.name, 0),
+        _ => (None, origin.line),
+    }
+}
+
 /// Adds up the shares that agree in op, [`place`] and `detail`.
 fn rows<'a, K: Hash + Eq>(shares: Vec<Share<'a>>, detail: impl Fn(&Task<'a>) -> K) -> Vec<Row<'a>> {
     let (mut rows, mut numbers) = (Vec::<Row>::new(), FxHashMap::default());
     for Share { task, runs, seconds } in shares {
-        let place = match task.origin.source {
-            Some(source) if source.file.is_some() => (source.file, source.line),
-            Some(source) if task.origin.line == 0 => (source.name, 0),
-            _ => (None, task.origin.line),
-        };
+        let place = place_key(task.origin);
         let number = *numbers.entry((task.op, place, detail(&task))).or_insert_with(|| {
             rows.push(Row { task: Some(task), ..Row::default() });
             rows.len() - 1

@@ -45,6 +45,7 @@ mod placement;
 mod plan;
 mod program;
 mod replicas;
+mod report;
 mod rewriting;
 mod run;
 mod saved;

@@ -248,6 +248,20 @@ impl Display for Summary {
     }
 }
 
+impl MemorySplit {
+    /// Each part with its name.
+    pub(crate) fn kinds(&self) -> [(&'static str, u64); 6] {
+        [
+            ("arguments", self.argument_bytes),
+            ("results", self.result_bytes),
+            ("constants", self.constant_bytes),
+            ("temporaries", self.temporary_bytes),
+            ("collectives", self.collective_bytes),
+            ("overhead", self.overhead_bytes),
+        ]
+    }
+}
+
 impl RegionSummary {
     /// What runs it.
     pub(crate) fn label(&self) -> String {
@@ -295,14 +309,7 @@ impl Summary {
             Some(limit) if self.fits => format!("of {} a device ({})", bytes(limit), percent(peak, limit)),
             Some(limit) => format!("of {} a device: DOES NOT FIT, by {}", bytes(limit), bytes(peak - limit)),
         };
-        let kinds = [
-            ("arguments", self.memory.argument_bytes),
-            ("results", self.memory.result_bytes),
-            ("constants", self.memory.constant_bytes),
-            ("temporaries", self.memory.temporary_bytes),
-            ("collectives", self.memory.collective_bytes),
-            ("overhead", self.memory.overhead_bytes),
-        ];
+        let kinds = self.memory.kinds();
         // A kind below a thousandth of the peak is nothing to act on.
         let kinds = kinds.iter().filter(|&&(_, size)| size > self.peak_memory_bytes / 1000);
         let kinds: Vec<_> = kinds.map(|&(kind, size)| format!("{kind} {}", bytes(size as f64))).collect();

@@ -56,10 +56,7 @@ impl Plan {
 
         for (region, slices) in regions.iter().enumerate() {
             let pid = process(region);
-            let name = match self.summary.regions.get(region) {
-                Some(summary) => format!("region {region}: {}", summary.label()),
-                None => format!("each device of {}", self.summary.cluster),
-            };
+            let name = self.region_name(region);
             events.add(json!({"ph": "M", "name": "process_name", "pid": pid, "args": {"name": name}}))?;
             for &track in &tracks[region] {
                 let (tid, name) = (thread(region, track), track_name(track));
@@ -102,8 +99,15 @@ impl Plan {
         Ok(())
     }
 
+    pub(crate) fn region_name(&self, region: usize) -> String {
+        match self.summary.regions.get(region) {
+            Some(summary) => format!("region {region}: {}", summary.label()),
+            None => format!("each device of {}", self.summary.cluster),
+        }
+    }
+
     /// The category, the name and the details of a slice.
-    fn describe(&self, slice: &Slice) -> (&'static str, String, Value) {
+    pub(crate) fn describe(&self, slice: &Slice) -> (&'static str, String, Value) {
         match slice.activity {
             Activity::Work(task) => (task.kind.name(), label(&task), self.details(&task, slice)),
             Activity::Stall(task) => ("stall", format!("wait for {}", label(&task)), json!({})),
@@ -153,7 +157,7 @@ fn label(task: &Task) -> String {
     format!("{} at {}", task.op, place(task.origin))
 }
 
-fn track_name(track: Track) -> String {
+pub(crate) fn track_name(track: Track) -> String {
     match track {
         Track::Core => "core".into(),
         Track::Unit(unit) => unit.to_string(),

@@ -61,6 +61,9 @@ pub struct Plan {
     /// Save the plan; every command takes the file as its program
     #[arg(short, long, value_name = "FILE.plan")]
     output: Option<PathBuf>,
+    /// Write a report: one page that any browser opens offline
+    #[arg(long, value_name = "FILE.html")]
+    report: Option<PathBuf>,
     /// Write the step's timeline, for Perfetto
     #[arg(long, value_name = "FILE.json")]
     trace: Option<PathBuf>,
@@ -171,6 +174,7 @@ impl Plan {
             Some(file) => crate::save_plan(&program, options, file)?,
             None => crate::plan(&program, options)?,
         };
+        self.report.iter().try_for_each(|file| unless_closed(plan.write_report(file)))?;
         self.trace.iter().try_for_each(|file| unless_closed(plan.write_trace(file)))?;
         self.chakra.iter().try_for_each(|folder| plan.write_chakra(folder))?;
         terminal.answer(&plan.summary)?;
