@@ -7,7 +7,7 @@ use shardwright_backends::LowerError;
 use shardwright_backends::xla::ExportError;
 use shardwright_cluster::ClusterError;
 use shardwright_graph::eval::EvalError;
-use shardwright_graph::{Located, Origin, ReadError, VerifyError};
+use shardwright_graph::{DescribeError, Located, Origin, ReadError, VerifyError};
 use shardwright_models::StepError;
 use shardwright_partitioner::pipeline::{CutError, ScheduleError};
 use shardwright_partitioner::{PartitionError, PlaceError, SplitError};
@@ -78,6 +78,14 @@ pub enum Cause {
     NothingToShare { pattern: String, arguments: String },
     #[error("--no-rule: there is no rule named `{0}`; `shardwright list rules` shows the built-in ones")]
     UnknownRule(String),
+    #[error("@{target} does not fit {from}: {}", source.cause)]
+    Describe { target: String, from: String, source: Box<Located<DescribeError>> },
+    #[error("the strategy `{name}` has no plan: {why}")]
+    Sharder { name: String, why: String },
+    #[error(
+        "a plan file cannot hold extensions in Rust; plan without saving, or give them again with a plan that was saved without them"
+    )]
+    SavedExtensions,
     #[error("--shard {pin}: {source}")]
     Pin { pin: Pin, source: PinError },
 
@@ -161,6 +169,7 @@ impl Cause {
             | Self::Partition(Located { origin, .. })
             | Self::Split(Located { origin, .. })
             | Self::Evaluate(Located { origin, .. }) => Some(origin),
+            Self::Describe { ref source, .. } => Some(source.origin),
             _ => None,
         }
     }

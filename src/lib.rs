@@ -25,13 +25,16 @@
 
 mod arrays;
 mod breakdown;
+mod calls;
 pub mod cli;
 mod compile;
 mod composites;
 mod convert;
 mod error;
 mod excerpt;
+mod extensions;
 mod grad;
+mod kernels;
 mod links;
 mod list;
 mod memory;
@@ -61,11 +64,14 @@ mod verify;
 
 pub use arrays::{ArrayError, write_arrays};
 pub use breakdown::{Breakdown, KernelSummary, OpTime, UnitUse};
+pub use calls::{Call, CallModel};
 pub use compile::{Compiled, Stage, compile};
 pub use composites::{CompositeSummary, FlashSaving};
 pub use error::{Cause, Error};
 pub use excerpt::Excerpt;
+pub use extensions::Extensions;
 pub use grad::{ArgumentCheck, GradientReport, check_gradient};
+pub use kernels::Kernels;
 pub use links::{AxisPart, Form, LinkSummary};
 pub use list::{Entry, Listing, Topic, list};
 pub use memory::OutOfMemory;
@@ -77,7 +83,7 @@ pub use plan::{Plan, plan, save_plan};
 pub use program::Program;
 pub use rewriting::{RewriteChain, RewriteStep, RewriteSummary, RuleSummary, Rules};
 pub use run::{Backend, Inputs, Run, RunOptions, run};
-pub use search::{Enough, Estimate, Figures, Progress, RunnerUp, SearchSummary, Watch};
+pub use search::{Enough, Estimate, Figures, Progress, Proposal, RunnerUp, SearchSummary, Sharder, Watch};
 pub use solve::{Solved, solve, solve_from_reader};
 pub use summary::{
     CollectiveSummary, LargeValue, MemorySplit, ModelSummary, RegionSummary, Shortfall, Summary, TimeSplit,

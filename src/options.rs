@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use shardwright_cluster::{Slow, parse_bytes};
 use shardwright_graph::{Mesh, Shape};
 
-use crate::{ModelOptions, Pin, Rules, Watch};
+use crate::{Extensions, Kernels, ModelOptions, Pin, Rules, Watch};
 
 /// Where a program runs and how it is split. Each field is the command-line option of the same name.
 #[derive(Args, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -116,6 +116,16 @@ pub struct Options {
     #[serde(default)]
     pub all_chips: bool,
 
+    /// Factor rules and costs for custom calls, such as Pallas kernels
+    #[arg(long, value_name = "FILE.toml", value_parser = |path: &str| Kernels::open(path), help_heading = "Program")]
+    #[serde(default)]
+    pub kernels: Option<Kernels>,
+
+    /// Rewrites, sharding rules, costs and strategies in Rust. It is no command-line option.
+    #[arg(skip)]
+    #[serde(skip)]
+    pub extensions: Extensions,
+
     /// Follows and stops the search. It is no command-line option.
     #[arg(skip)]
     #[serde(skip)]
@@ -142,7 +152,8 @@ impl Options {
     pub(crate) fn over(&self, saved: &Self) -> Self {
         // Slices, memory and slow parts describe one cluster, and do not carry over to another.
         let is_same_cluster = self.cluster.is_none() || self.cluster == saved.cluster;
-        let wants_rewrites = self.fast_math || self.rules.is_some() || !self.no_rule.is_empty();
+        let wants_rewrites =
+            self.fast_math || self.rules.is_some() || !self.no_rule.is_empty() || !self.extensions.rewrites.is_empty();
         Self {
             dynamic_size: saved.dynamic_size,
             shape: saved.shape.clone(),
@@ -169,6 +180,8 @@ impl Options {
             rules: self.rules.as_ref().or(saved.rules.as_ref()).cloned(),
             explain_rewrites: self.explain_rewrites || saved.explain_rewrites,
             model: self.model.over(&saved.model, is_same_cluster),
+            kernels: self.kernels.as_ref().or(saved.kernels.as_ref()).cloned(),
+            extensions: self.extensions.clone(),
             watch: self.watch.clone(),
         }
     }

@@ -141,7 +141,7 @@ impl<'a> Pipeline<'a> {
 
     /// Like [`start`](Self::start), for a program that has been read.
     pub fn start_from(
-        input: Module,
+        mut input: Module,
         step: Option<ModelStep>,
         saved: Option<&'a Saved>,
         given: &Options,
@@ -150,6 +150,7 @@ impl<'a> Pipeline<'a> {
         let options = Saved::options_under(saved, given);
         let default_chip = if saved.is_some() { DEFAULT_CHIP } else { default_chip };
         let known = saved.filter(|_| given.cluster.is_none()).map(|saved| &saved.cluster);
+        crate::calls::describe(&mut input, &options)?;
         if input.replicate().is_some() {
             return Self::start_partitioned(input, options, default_chip, known);
         }
@@ -166,6 +167,7 @@ impl<'a> Pipeline<'a> {
             && options.shard.is_empty();
         let (mesh, cluster) =
             placement::widen(&module, |own| target::settle(own, replicas.count(), &options, default_chip, known))?;
+        let cluster = options.extensions.price(cluster);
         // Unlike devices have their positions, which no mesh can arrange.
         let is_mesh_open = is_mesh_open && !cluster.is_mixed();
         module.mesh = mesh;
@@ -190,16 +192,18 @@ impl<'a> Pipeline<'a> {
         known: Option<&Cluster>,
     ) -> Result<Self, Cause> {
         let Options { cluster, slices, memory, slow, all_chips, devices, no_placement, .. } = options.clone();
-        let bare = Options { strategy: options.strategy, ..Options::default() };
+        let (kernels, extensions) = (options.kernels.clone(), options.extensions.clone());
+        let bare = Options { strategy: options.strategy, kernels, extensions, ..Options::default() };
         if options != (Options { cluster, slices, memory, slow, all_chips, devices, no_placement, ..bare }) {
-            let option = "an option other than --cluster, --slices, --memory, --slow, --all-chips and --devices";
+            let option =
+                "an option other than --cluster, --slices, --memory, --slow, --all-chips, --kernels and --devices";
             return Err(Cause::Inapplicable { option, only: "to a program that is not partitioned yet" });
         }
         partitioner::check_channels(&module)?;
         let own = Options { mesh: Some(module.mesh), ..options.clone() };
         let (mesh, cluster) = target::settle(module.mesh, 1, &own, default_chip, known)?;
         module.mesh = target::assign(mesh, &options.devices)?;
-        let cluster = cluster.with_device_order(module.mesh.device_ids);
+        let cluster = options.extensions.price(cluster).with_device_order(module.mesh.device_ids);
         Ok(Self::new(module, cluster, options))
     }
 
@@ -363,6 +367,8 @@ impl<'a> Pipeline<'a> {
             Some(step) => model::is_searched(step.parallel.is_some(), &self.options),
             None => self.options.searches(),
         };
+        let has_sharders = !self.options.extensions.strategies.is_empty();
+        let searches = searches || has_sharders;
         if self.chosen.is_some() || self.search.is_some() || !searches || self.module.replicate().is_some() {
             return Ok(self);
         } else if self.module.mesh.devices() == 1 && !search::needs_microbatches(&self) {
@@ -372,6 +378,7 @@ impl<'a> Pipeline<'a> {
         // Some programs can be run but not timed. For any other, the passes that follow report what failed.
         Ok(match search::search(&self) {
             Ok(winner) => Self { is_mesh_open: self.is_mesh_open, ..winner },
+            Err(cause) if has_sharders && !self.options.searches() => return Err(cause),
             Err(_) => Self { search: Some(SearchSummary::default()), ..self },
         })
     }

@@ -63,6 +63,9 @@ pub(crate) fn figures(module: &Module, report: &Report) -> Figures {
 }
 
 fn keep_stages(program: &Program, options: &Options) -> Result<(Saved, Plan), Cause> {
+    if options.extensions != <_>::default() {
+        return Err(Cause::SavedExtensions);
+    }
     let read = pipeline::read(program, options, DEFAULT_CHIP)?;
     let (input, model) = (read.module.clone(), program.model().map(|model| model.json.clone()).zip(read.step.clone()));
     let pipeline = Pipeline::optimized_from(read, program, options, DEFAULT_CHIP)?;

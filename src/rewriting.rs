@@ -137,7 +137,8 @@ impl Display for RewriteChain {
 /// Refuses a `--no-rule` that names no rule.
 pub(crate) fn check_names(options: &Options) -> Result<(), Cause> {
     let loaded = || options.rules.iter().flat_map(|rules| rules.0.names());
-    let is_known = |name: &str| rewrite::rule_names().chain(loaded()).any(|known| known == name);
+    let added = || options.extensions.rewrites.iter().map(|rule| rule.name);
+    let is_known = |name: &str| rewrite::rule_names().chain(loaded()).chain(added()).any(|known| known == name);
     options.no_rule.iter().find(|name| !is_known(name)).map_or(Ok(()), |name| Err(Cause::UnknownRule(name.clone())))
 }
 
@@ -146,6 +147,7 @@ pub(crate) fn options(options: &Options) -> rewrite::Options {
         fast_math: options.fast_math,
         explain: options.explain_rewrites,
         disabled: options.no_rule.clone(),
+        added: options.extensions.rewrites.clone(),
         loaded: options.rules.clone().map(|rules| rules.0).unwrap_or_default(),
         ..rewrite::Options::default()
     }

@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 use shardwright_graph::analysis::Work;
 use shardwright_graph::{ElementType, Precision};
 
+use crate::SharedCostModel;
 use crate::units::{count, fraction, positive, seconds, size, some_count, some_fraction, some_size, torus_rank};
 
 /// An accelerator, and how several of them are joined.
@@ -37,6 +38,9 @@ pub struct Chip {
     pub host: Link,
     /// The links to other devices.
     pub interconnect: Interconnect,
+    /// Times for ops from a library user's code. It is no key of the file.
+    #[serde(skip)]
+    pub cost_model: Option<SharedCostModel>,
 }
 
 /// The families of chips.

@@ -66,6 +66,9 @@ impl Cluster {
     /// The time of one kernel, from [`Work::of_op`] or a fusion group: its fixed cost, and the longest of what its
     /// matrix units, its vector units and its memory need.
     pub fn roofline_seconds(&self, work: &Work) -> f64 {
+        if let Some(seconds) = work.stated_seconds {
+            return seconds;
+        }
         let chip = self.chip();
         let memory = work.bytes_moved() as f64 / chip.memory.sustained_bytes_per_second();
         let (element, precision) = work.matrix_operands.unwrap_or((ElementType::BF16, Precision::Default));

@@ -16,6 +16,7 @@ mod cluster;
 mod cost;
 mod error;
 mod file;
+mod model;
 mod nccl;
 mod padding;
 mod parts;
@@ -32,6 +33,7 @@ pub use chip::{
 pub use cluster::Cluster;
 pub use cost::ring_shares;
 pub use error::ClusterError;
+pub use model::{CostModel, SharedCostModel};
 pub use padding::{LANES, SUBLANES, padded_elements};
 pub use site::{FatTree, Slow, SlowPart};
 pub use topology::{Dimension, Fabric, Span, Spans};

@@ -45,6 +45,7 @@ impl Chip {
         let link = Link { bytes_per_second: 1e12, latency_seconds: 0.0 };
         let free = 1e21;
         Self {
+            cost_model: None,
             name: IDEAL.into(),
             kind: ChipKind::Ideal,
             devices: 1,

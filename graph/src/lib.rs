@@ -14,6 +14,7 @@ pub mod analysis;
 pub mod attention;
 mod axes;
 mod builder;
+mod describe;
 mod element;
 pub mod eval;
 mod float;
@@ -36,6 +37,7 @@ mod verify;
 
 pub use axes::{Axes, Axis};
 pub use builder::{Builder, ValueMap};
+pub use describe::{DescribeError, Description, Formula, RulePattern};
 pub use element::{ElementKind, ElementType};
 pub use float::FloatFormat;
 pub use intern::{Dims, Intern, List, Name};

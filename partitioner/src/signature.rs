@@ -1,6 +1,7 @@
 //! An op with its types and factor rule, and the translation between layouts and splits of its factors.
 
 use rustc_hash::FxHashMap;
+use shardwright_cluster::Cluster;
 use shardwright_graph::*;
 use smallvec::{SmallVec, smallvec};
 
@@ -158,6 +159,18 @@ impl Signature {
             return flops;
         }
         2.0 * tiles.product::<f64>()
+    }
+
+    /// The time of the op on tiles in `layouts`, if the cluster's cost model or the op's own cost gives one.
+    pub fn given_seconds(&self, layouts: &[Layout], cluster: &Cluster) -> Option<f64> {
+        let call = if let Op::CustomCall(call) = self.op { Some(call) } else { None };
+        if call.is_none() && cluster.chip().cost_model.is_none() {
+            return None;
+        }
+        let tiles: SmallVec<[Type; 4]> = self.types.iter().zip(layouts).map(|(&ty, it)| it.tile_type(ty)).collect();
+        let (operands, results) = tiles.split_at(self.operand_count());
+        let own = || Some(cluster.roofline_seconds(&call?.work(operands, results)?));
+        cluster.modelled_seconds(&self.op, operands, results).or_else(own)
     }
 
     /// How many of the leading `factors` of a dimension can have axes.

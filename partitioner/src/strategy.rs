@@ -135,7 +135,9 @@ impl<'a> Chooser<'a> {
         let element = signature.types.first().map_or(ElementType::F32, |ty| ty.element());
         let tiles = signature.types.iter().zip(&strategy.layouts);
         let elements: usize = tiles.map(|(ty, layout)| layout.tile_shape(ty.shape()).iter().product::<usize>()).sum();
-        let mut seconds = planner.cluster.matmul_seconds(signature.flops(&strategy.split), element);
+        let given = signature.given_seconds(&strategy.layouts, planner.cluster);
+        let mut seconds =
+            given.unwrap_or_else(|| planner.cluster.matmul_seconds(signature.flops(&strategy.split), element));
         // Other work only breaks ties, and an unreduced result that is worth keeping counts for more than that.
         seconds += elements as f64 * planner.tick * 1e-3;
         if !strategy.plain {

@@ -11,11 +11,14 @@ use crate::factors::Rules;
 
 /// An op with one result, applied to classes. [`Op::Parameter`] stands for any value that comes from a boundary.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub(crate) struct Term {
+pub struct Term {
     /// Keeps terms apart that are otherwise equal; zero if they may merge. A boundary's value has its own number.
     instance: u32,
+    /// The class of each operand.
     pub operands: SmallVec<[Id; 4]>,
+    /// What it computes.
     pub op: Op,
+    /// The type of its result.
     pub ty: Type,
 }
 
@@ -29,12 +32,12 @@ pub(crate) struct Provenance {
 }
 
 /// An e-graph in which every term has a number, in order of creation, and a provenance.
-pub(crate) struct Graph {
+pub struct Graph {
     egraph: egg::EGraph<Term, Clock>,
     provenances: Vec<Provenance>,
     rules: Rules,
     /// The provenance that new terms get.
-    pub provenance: Provenance,
+    pub(crate) provenance: Provenance,
 }
 
 /// What holds for every term of a class.
@@ -53,13 +56,13 @@ struct Clock(u32);
 
 impl Term {
     /// The value of the input that this term stands for, if it comes from a boundary.
-    pub fn boundary(&self) -> Option<Value> {
+    pub(crate) fn boundary(&self) -> Option<Value> {
         matches!(self.op, Op::Parameter).then(|| Value::new(self.instance as usize))
     }
 }
 
 impl Graph {
-    pub fn new() -> Self {
+    pub(crate) fn new() -> Self {
         Self {
             egraph: egg::EGraph::new(Clock(0)),
             provenances: Vec::new(),
@@ -69,18 +72,19 @@ impl Graph {
     }
 
     /// Every term ever added, by number. Each is in the class [`find`](Self::find) of its number.
-    pub fn terms(&self) -> &[Term] {
+    pub(crate) fn terms(&self) -> &[Term] {
         self.egraph.nodes()
     }
 
-    pub fn provenance_of(&self, term: Id) -> Provenance {
+    pub(crate) fn provenance_of(&self, term: Id) -> Provenance {
         self.provenances[usize::from(term)]
     }
 
-    pub fn find(&self, id: Id) -> Id {
+    pub(crate) fn find(&self, id: Id) -> Id {
         self.egraph.find(id)
     }
 
+    /// Whether two classes are known to be equal.
     pub fn same(&self, a: Id, b: Id) -> bool {
         self.find(a) == self.find(b)
     }
@@ -90,10 +94,12 @@ impl Graph {
         &self.egraph[class].nodes
     }
 
+    /// The type of a class.
     pub fn ty(&self, class: Id) -> Type {
         self.egraph[class].data.ty
     }
 
+    /// The value of a class, if it is a constant.
     pub fn constant(&self, class: Id) -> Option<&Literal> {
         self.egraph[class].data.constant.as_ref()
     }
@@ -105,7 +111,7 @@ impl Graph {
     }
 
     /// Whether a class already holds what [`literal`](Self::literal) would add, or a plain constant.
-    pub fn is_literal(&self, class: Id) -> bool {
+    pub(crate) fn is_literal(&self, class: Id) -> bool {
         let is_literal = |term: &Term| match term.op {
             Op::Broadcast(dims) => dims.is_empty() && self.constant(term.operands[0]).is_some(),
             _ => matches!(term.op, Op::Constant(_)),
@@ -113,31 +119,32 @@ impl Graph {
         self.constant(class).is_some() && self.members(class).iter().any(is_literal)
     }
 
-    pub fn now(&self) -> u32 {
+    pub(crate) fn now(&self) -> u32 {
         self.egraph.analysis.0
     }
 
-    pub fn has_changed_since(&self, class: Id, time: u32) -> bool {
+    pub(crate) fn has_changed_since(&self, class: Id, time: u32) -> bool {
         self.egraph[class].data.changed > time
     }
 
     /// A value that the e-graph cannot see into.
-    pub fn boundary(&mut self, value: Value, ty: Type) -> Id {
+    pub(crate) fn boundary(&mut self, value: Value, ty: Type) -> Id {
         self.insert(Term { instance: value.as_u32(), operands: SmallVec::new(), op: Op::Parameter, ty })
     }
 
+    /// The class of `op` on `operands`, whose result must have the type `ty`.
     pub fn add(&mut self, op: Op, operands: &[Id], ty: Type) -> Id {
         let instance = if self.stays_apart(&op, operands, ty) { self.provenance.node.index() as u32 + 1 } else { 0 };
         self.insert(Term { instance, operands: SmallVec::from_slice(operands), op, ty })
     }
 
     /// The class of a term that may be shared, if it exists already.
-    pub fn lookup(&self, op: Op, operands: &[Id], ty: Type) -> Option<Id> {
+    pub(crate) fn lookup(&self, op: Op, operands: &[Id], ty: Type) -> Option<Id> {
         self.egraph.lookup(Term { instance: 0, operands: SmallVec::from_slice(operands), op, ty })
     }
 
     /// The factor rule of a term.
-    pub fn rule(&mut self, term: &Term) -> Rule {
+    pub(crate) fn rule(&mut self, term: &Term) -> Rule {
         let types = term.operands.iter().map(|&operand| self.ty(operand)).chain([term.ty]).collect();
         self.rules.of_op(&term.op, types)
     }
@@ -152,13 +159,13 @@ impl Graph {
     }
 
     /// Merges two classes, and says whether they were apart.
-    pub fn union(&mut self, a: Id, b: Id) -> bool {
-        debug_assert_eq!(self.ty(a), self.ty(b), "{:?} changed a type", self.provenance.rule);
+    pub(crate) fn union(&mut self, a: Id, b: Id) -> bool {
+        assert_eq!(self.ty(a), self.ty(b), "{:?} changed a type", self.provenance.rule);
         self.egraph.union(a, b)
     }
 
     /// Merges the terms that unions have made equal.
-    pub fn rebuild(&mut self) {
+    pub(crate) fn rebuild(&mut self) {
         self.egraph.rebuild();
     }
 

@@ -34,6 +34,8 @@ mod variables;
 pub use batch::{BatchError, batch_arguments, batch_size, split_batch};
 pub use collectives::{Fired, collective_rules, combine_collectives, overlap_gathers, saturate_collectives};
 pub use composites::{Census, fuse_attention, recognize};
+pub use egg::Id as Class;
+pub use egraph::{Graph, Term};
 pub use grad::{
     CheckError, GradError, GradientCheck, Keep, Remat, check_gradient, gradient, name_value, stop_gradient, strip_marks,
 };

@@ -5,6 +5,7 @@ mod contest;
 mod program;
 mod recipe;
 mod roles;
+mod sharder;
 mod sizing;
 mod summary;
 #[cfg(test)]
@@ -15,6 +16,7 @@ mod watch;
 pub(crate) use contest::{Candidate, Contest, Sharded};
 pub(crate) use program::search;
 pub(crate) use recipe::Recipe;
+pub use sharder::{Proposal, Sharder};
 pub(crate) use sizing::{Need, enough, grow};
 pub use summary::{Enough, Estimate, Figures, RunnerUp, SearchSummary};
 pub(crate) use variants::{Source, needs_microbatches};

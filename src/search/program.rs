@@ -6,7 +6,7 @@ use shardwright_partitioner::{Found, Limits, Search};
 use super::classic::Classic;
 use super::contest::Winner;
 use super::roles::{Usage, batch_of};
-use super::{Candidate, Contest, Estimate, Figures, Progress, Recipe, Sharded, variants};
+use super::{Candidate, Contest, Estimate, Figures, Progress, Recipe, Sharded, sharder, variants};
 use crate::Cause;
 use crate::pipeline::Pipeline;
 use crate::unannotate::needs_mesh;
@@ -31,8 +31,16 @@ struct Entered {
 /// The best plan of an optimized program.
 pub(crate) fn search(base: &Pipeline) -> Result<Pipeline<'static>, Cause> {
     let mut contest = Contest::new(&base.options.watch);
+    let proposed = sharder::candidates(base);
+    if !proposed.is_empty() && !base.options.searches() {
+        contest.run(proposed);
+        return Ok(contest.finish()?.pipeline);
+    }
     let entered = compete(base, &Search::new(&base.module)?, &mut contest);
     let first_variant = contest.len();
+    if !proposed.is_empty() {
+        contest.run(proposed);
+    }
     variants::compete(base, &mut contest);
     let Winner { number, mut pipeline } = contest.finish()?;
     if number >= first_variant {

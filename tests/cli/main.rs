@@ -5,6 +5,7 @@ mod compile;
 mod errors;
 mod files;
 mod grad;
+mod kernels;
 mod microbatches;
 mod models;
 mod pipelines;

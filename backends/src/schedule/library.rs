@@ -138,19 +138,22 @@ impl<'a> Library<'a> {
 
     /// The kernel for a group that runs on the core.
     pub(super) fn group(&mut self, region: &Region, group: &Group) -> KernelId {
-        if let Some(kernel) = self.target.group(region, group, &mut self.program.kernels) {
+        let modelled = self.modelled(region, group);
+        if modelled.is_none()
+            && let Some(kernel) = self.target.group(region, group, &mut self.program.kernels)
+        {
             return kernel;
         }
         // A gather is never an anchor, but it is what makes its kernel irregular.
         let gather = group.nodes.iter().map(|&id| &region[id].op).find(|op| matches!(op, Op::Gather(_)));
         let (op, work) = (gather.unwrap_or(&region[group.anchor].op), &group.work);
-        if is_uncosted(op) {
+        if is_uncosted(op) && modelled.is_none() {
             self.note_uncosted(region, group);
         }
         let arguments = group.inputs.iter().chain(&group.outputs).map(|&value| region.ty(value)).collect();
         let computation = self.computation(|| extract(region, group));
         if group.kind != GroupKind::Transfer {
-            let kernel = match self.target.cost(region, group) {
+            let kernel = match modelled.or_else(|| self.target.cost(region, group)) {
                 Some((seconds, unit)) => stated(op, arguments, unit, self.machine.cycles(seconds)),
                 None => self.roofline(op, arguments, work),
             };
@@ -200,6 +203,15 @@ impl<'a> Library<'a> {
             self.times.push(self.machine.time_kernel(&self.program.kernels[self.times.next_key()])?);
         }
         Ok(&self.times[kernel])
+    }
+
+    /// The time of `group` and the unit that it occupies, if the cluster's cost model gives one.
+    fn modelled(&self, region: &Region, group: &Group) -> Option<(f64, Unit)> {
+        self.cluster.chip().cost_model.as_ref().filter(|_| group.kind != GroupKind::Transfer)?;
+        let node = &region[group.anchor];
+        let seconds =
+            self.cluster.modelled_seconds(&node.op, &region.types(&node.operands), &region.result_types(node))?;
+        Some((seconds, if group.work.matrix_operands.is_some() { Unit::Matrix } else { Unit::Vector }))
     }
 
     /// One instruction that takes as long as the closed form says, on the unit that bounds it.

@@ -6,9 +6,9 @@
 use std::collections::BTreeSet;
 
 use super::loops::counted_loop_in;
-use super::matrix_flops;
 use super::role::is_uncosted;
 use super::scope::Scope;
+use super::{Work, matrix_flops};
 use crate::attention::Fused;
 use crate::{Collective, CollectiveKind, Groups, Node, Op, Region, Shape};
 
@@ -17,7 +17,7 @@ use crate::{Collective, CollectiveKind, Groups, Node, Op, Region, Shape};
 pub struct Counts<'a> {
     /// Two for each multiply-add of a matrix product or convolution.
     pub matmul_flops: f64,
-    /// The same for ragged products and fused kernels.
+    /// The same for ragged products, fused kernels and custom calls with a cost.
     pub kernel_flops: f64,
     /// The bytes that all collectives send.
     pub bytes_sent: f64,
@@ -57,6 +57,9 @@ impl<'a> Counts<'a> {
                 Op::RaggedDot(_) => self.kernel_flops += times as f64 * matrix_flops(region, node),
                 Op::Composite(_) if let Some(kernel) = Fused::of(region, node) => {
                     self.kernel_flops += times as f64 * kernel.arithmetic().matrix_flops;
+                }
+                Op::CustomCall(_) if let Some(work) = Work::stated(region, node) => {
+                    self.kernel_flops += times as f64 * work.matrix_flops;
                 }
                 Op::Collective(collective) => self.add_collective(scope, node, **collective, times),
                 Op::While => {

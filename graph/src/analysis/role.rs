@@ -70,7 +70,7 @@ pub fn updated_operands(node: &Node) -> &[Value] {
 /// Whether nothing says what `op` costs. A debug callback costs only its transfer.
 pub fn is_uncosted(op: &Op) -> bool {
     match op {
-        Op::CustomCall(call) => !call.target.ends_with("_callback"),
+        Op::CustomCall(call) => call.cost.is_none() && !call.target.ends_with("_callback"),
         Op::Call(_) | Op::Opaque(_) => true,
         _ => false,
     }

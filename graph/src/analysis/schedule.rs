@@ -213,6 +213,7 @@ impl Describer<'_> {
         if matches!(kind, GroupKind::View | GroupKind::Control) {
             work = Work::default();
         }
+        let work = Work::stated(region, &region[anchor]).unwrap_or(work);
         Group { kind, anchor, nodes, inputs, outputs, work, regions: Vec::new(), counted: None }
     }
 }

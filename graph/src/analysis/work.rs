@@ -19,11 +19,16 @@ pub struct Work {
     pub bytes_read: u64,
     /// The bytes written to memory.
     pub bytes_written: u64,
+    /// The time that a custom call's cost gives it, whatever the other figures.
+    pub stated_seconds: Option<f64>,
 }
 
 impl Work {
     /// The work of `node` as a kernel of its own. The regions of a loop or a choice are not included.
     pub fn of_op(region: &Region, node: &Node) -> Self {
+        if let Some(stated) = Self::stated(region, node) {
+            return stated;
+        }
         let read = |(at, &operand)| (region.ty(operand).bytes() as f64 * share_read(region, node, at)) as u64;
         let bytes_read = node.operands.iter().enumerate().map(read).fold(0, u64::saturating_add);
         let mut work = Self { bytes_read, bytes_written: bytes_written(region, node), ..Self::default() };
@@ -34,6 +39,12 @@ impl Work {
     /// The bytes read and written.
     pub fn bytes_moved(&self) -> u64 {
         self.bytes_read.saturating_add(self.bytes_written)
+    }
+
+    /// The work of `node`, if it is a custom call with a cost.
+    pub(super) fn stated(region: &Region, node: &Node) -> Option<Self> {
+        let Op::CustomCall(call) = node.op else { return None };
+        call.work(&region.types(&node.operands), &region.result_types(node))
     }
 
     /// Adds the arithmetic of computing `share` of the result of `node`.

@@ -4,12 +4,14 @@
 //! the same as the op that runs on the whole tensor.
 
 mod collective;
+mod cost;
 mod elementwise;
 mod indexing;
 mod linear;
 mod structure;
 
 pub use collective::{Collective, CollectiveKind, Groups};
+pub use cost::{Amount, CallCost};
 pub use elementwise::{BinaryOp, Combiner, Comparison, UnaryOp};
 pub use indexing::{Indexing, PadDim, SliceDim, Window, WindowDim};
 pub use linear::{Convolution, Dot, FftKind, Precision, RaggedDot, TriangularSolve};

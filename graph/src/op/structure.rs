@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use strum::{EnumString, IntoStaticStr};
 
-use crate::{Axes, DeviceSet, Layout, List, Name, Rule, Sharding};
+use crate::{Axes, CallCost, DeviceSet, Intern, Layout, List, Name, Rule, Sharding};
 
 /// A named op with a decomposition.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
@@ -23,6 +23,22 @@ pub struct CustomCall {
     pub has_side_effect: bool,
     /// The factor rule that the program gives it.
     pub rule: Option<Rule>,
+    /// A rule from outside the program, which takes the place of that one. It is not printed.
+    pub added_rule: Option<Rule>,
+    /// What it costs, in the factors of its [`factor_rule`](Self::factor_rule). It is not printed.
+    pub cost: Option<Intern<CallCost>>,
+}
+
+impl CustomCall {
+    /// A call with only what its program says.
+    pub fn new(target: Name, has_side_effect: bool, rule: Option<Rule>) -> Self {
+        Self { target, has_side_effect, rule, added_rule: None, cost: None }
+    }
+
+    /// The rule that it is split by.
+    pub fn factor_rule(&self) -> Option<Rule> {
+        self.added_rule.or(self.rule)
+    }
 }
 
 /// Data that leaves or enters a region.

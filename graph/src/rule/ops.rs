@@ -10,7 +10,7 @@ use crate::*;
 pub fn rule_of(region: &Region, node: &Node) -> Rule {
     let (operands, results) = (region.types(&node.operands), region.result_types(node));
     match &node.op {
-        Op::CustomCall(call) if let Some(rule) = call.rule => return without_lone_factors(rule),
+        Op::CustomCall(call) if let Some(rule) = call.factor_rule() => return without_lone_factors(rule),
         Op::Composite(composite) if let Some(rule) = composite.rule => return rule,
         _ => {}
     }

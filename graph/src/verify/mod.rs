@@ -231,7 +231,7 @@ impl Verifier<'_> {
                 structure::applies_region(site)?;
                 structure::rule(site, composite.rule)
             }
-            Op::CustomCall(call) => structure::rule(site, call.rule),
+            Op::CustomCall(call) => structure::rule(site, call.rule).and(structure::rule(site, call.added_rule)),
             Op::OptimizationBarrier => structure::identity(site, site.node.operands.len()),
             Op::AfterAll => structure::after_all(site),
             Op::Transfer(transfer) => structure::transfer(site, **transfer),

@@ -199,7 +199,7 @@ fn sources(body: &Region, counter: usize) -> Result<SecondaryMap<Value, Source>,
 
 /// The matrix FLOPs of `node`, with those of its regions.
 fn all_matrix_flops(region: &Region, node: &Node) -> f64 {
-    if Fused::of(region, node).is_some() {
+    if Fused::of(region, node).is_some() || matches!(node.op, Op::CustomCall(_)) {
         return Work::of_op(region, node).matrix_flops;
     }
     let inner: f64 = node.regions.iter().map(count).map(|counts| counts.matmul_flops + counts.kernel_flops).sum();

@@ -160,7 +160,7 @@ impl OpDomain {
         let element = signature.types.first().map_or(ElementType::F32, |ty| ty.element());
         let computing = cluster.matmul_seconds(signature.flops(split), element);
         let moving = moved / cluster.chip().memory.sustained_bytes_per_second();
-        let seconds = exchanging + computing.max(moving);
+        let seconds = exchanging + signature.given_seconds(&strategy.layouts, cluster).unwrap_or(computing.max(moving));
         Some(Choice { split: Some(strategy.split), layouts: strategy.layouts, seconds, is_alias: false })
     }
 

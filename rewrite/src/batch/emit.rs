@@ -245,6 +245,9 @@ fn resized(op: &Op, cut: &Cut, counted: bool) -> Op {
     };
     match op {
         Op::Composite(old) => Op::Composite(Intern::new(Composite { rule: rule(old.rule), ..**old })),
+        Op::CustomCall(old) if old.added_rule.is_some() => {
+            Op::CustomCall(Intern::new(CustomCall { added_rule: rule(old.added_rule), ..**old }))
+        }
         Op::CustomCall(old) => Op::CustomCall(Intern::new(CustomCall { rule: rule(old.rule), ..**old })),
         Op::Manual(old) if counted => {
             let inputs = old.inputs.iter().copied().chain([Layout::replicated(0).closed()]).collect();

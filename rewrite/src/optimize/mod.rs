@@ -24,15 +24,17 @@ use shardwright_graph::{Module, Region};
 pub use self::explain::Explanation;
 use self::memory::Room;
 pub(crate) use self::saturate::is_boundary;
-use crate::RuleFile;
 use crate::rules::RuleSet;
+use crate::{Rewrite, RuleFile};
 
 /// Which rules to use, and for how long.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Options {
     /// Whether to use the rules that assume finite values, ignore the sign of zero or change rounding.
     pub fast_math: bool,
-    /// More rules, which are tried after the built-in ones.
+    /// More rules in Rust, which are tried after the built-in ones.
+    pub added: Vec<&'static Rewrite>,
+    /// More rules from a file, which are tried last.
     pub loaded: RuleFile,
     /// The names of [`rules`](crate::rules()) and loaded rules to leave out.
     pub disabled: Vec<String>,
@@ -97,7 +99,14 @@ pub fn optimize(module: &Module, cluster: &Cluster, options: &Options) -> (Modul
 
 impl Default for Options {
     fn default() -> Self {
-        Self { fast_math: false, explain: false, loaded: RuleFile::default(), disabled: Vec::new(), work_per_op: 200 }
+        Self {
+            fast_math: false,
+            explain: false,
+            added: Vec::new(),
+            loaded: RuleFile::default(),
+            disabled: Vec::new(),
+            work_per_op: 200,
+        }
     }
 }
 

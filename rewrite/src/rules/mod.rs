@@ -72,6 +72,22 @@ pub(crate) fn of_collectives() -> impl Iterator<Item = &'static Rewrite> {
 }
 
 impl Rewrite {
+    /// A rule for [`Options::added`]. For each term whose op is a `root`, `search` may add terms to the graph and give
+    /// a class that equals the term. Nothing checks that, and a class of another type is a panic.
+    pub const fn new(
+        name: &'static str,
+        identity: &'static str,
+        root: fn(&Op) -> bool,
+        search: fn(&mut Graph, &Term) -> Option<Id>,
+    ) -> Self {
+        Self::exact(name, identity, root, Search::Term(search))
+    }
+
+    /// The same rule, to be used only under [`Options::fast_math`].
+    pub const fn with_fast_math(self) -> Self {
+        Self { needs_fast_math: true, ..self }
+    }
+
     const fn exact(name: &'static str, identity: &'static str, root: fn(&Op) -> bool, search: Search) -> Self {
         Self { name, identity, needs_fast_math: false, reorders_sums: false, root, search }
     }
@@ -85,9 +101,19 @@ impl Rewrite {
     }
 }
 
+/// Rules are told apart by their names.
+impl PartialEq for Rewrite {
+    fn eq(&self, other: &Self) -> bool {
+        self.name == other.name
+    }
+}
+
+impl Eq for Rewrite {}
+
 impl RuleSet {
     pub fn new(options: &Options) -> Self {
-        Self(rules().filter(|rule| options.allows(rule.name, rule.needs_fast_math)).collect())
+        let all = rules().chain(options.added.iter().copied());
+        Self(all.filter(|rule| options.allows(rule.name, rule.needs_fast_math)).collect())
     }
 
     /// The rules of the second saturation. They are those whose results the checker can prove.

@@ -92,7 +92,7 @@ impl<'a> Reader<'a> {
         d.regions.extend(callees.into_iter().flatten().map(|callee| calling(callee, &[], &[], origin)));
         // An assertion must run even if the program does not say so.
         let has_side_effect = d.attributes.flag("has_side_effect")? || target.starts_with("check.");
-        Ok(Op::CustomCall(Intern::new(CustomCall { target, has_side_effect, rule: given_rule(d)? })))
+        Ok(Op::CustomCall(Intern::new(CustomCall::new(target, has_side_effect, given_rule(d)?))))
     }
 
     /// XLA's move to a memory space, as a constraint. A sharding on it becomes a second one.
@@ -124,7 +124,7 @@ impl<'a> Reader<'a> {
             d.attributes.add("tolerance", tolerance);
         }
         ["tolerance", "min_ulp_difference", "max_ulp_difference"].into_iter().for_each(|key| d.attributes.keep(key));
-        Ok(Op::CustomCall(Intern::new(CustomCall { target: d.name.into(), has_side_effect: true, rule: None })))
+        Ok(Op::CustomCall(Intern::new(CustomCall::new(d.name.into(), true, None))))
     }
 }
 
