@@ -10,9 +10,9 @@ use shardwright::graph::{Op, Type};
 use shardwright::{Options, Plan, Program, parse_mesh, plan};
 
 const PROGRAM: &str = "
-func.func @main(%x: tensor<512x2048xbf16>, %w: tensor<2048x2048xbf16>) -> tensor<512x2048xbf16> {
-  %0 = stablehlo.dot %x, %w : (tensor<512x2048xbf16>, tensor<2048x2048xbf16>) -> tensor<512x2048xbf16>
-  return %0 : tensor<512x2048xbf16>
+func.func @main(%x: tensor<8192x512xbf16>, %w: tensor<512x1024xbf16>) -> tensor<8192x1024xbf16> {
+  %0 = stablehlo.dot %x, %w : (tensor<8192x512xbf16>, tensor<512x1024xbf16>) -> tensor<8192x1024xbf16>
+  return %0 : tensor<8192x1024xbf16>
 }";
 
 /// Every product is cut into blocks, and part of a block takes as long as a whole one.
@@ -49,17 +49,17 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let mut options =
         Options { cluster: Some("tpu-v5e:4".into()), mesh: Some(parse_mesh("x=4")?), ..Options::default() };
 
-    // Splitting the columns reads the fewest bytes.
+    // Splitting the rows reads the fewest bytes.
     let built_in = plan(&program, &options)?;
-    assert_eq!(show("built-in costs:", &built_in), "[{}, {x}]");
+    assert_eq!(show("built-in costs:", &built_in), "[{x}, {}]");
 
-    // With blocks as wide as the weight, that split saves nothing, so the search splits the rows.
-    options.extensions.costs = Some(Arc::new(Blocks { rows: 128, depth: 2048, columns: 2048, efficiency: 0.5 }));
+    // With blocks as tall as the input, that split saves nothing, so the search splits the columns.
+    options.extensions.costs = Some(Arc::new(Blocks { rows: 8192, depth: 128, columns: 128, efficiency: 0.4 }));
     let searched = plan(&program, &options)?;
-    assert_eq!(show("blocks:", &searched), "[{x}, {}]");
+    assert_eq!(show("blocks:", &searched), "[{}, {x}]");
     assert!(searched.summary.step_seconds > built_in.summary.step_seconds);
 
-    // The simulator uses the model too: the first plan's split takes four blocks, not one.
+    // The simulator uses the model too: the first plan's split takes four times as many blocks.
     let module = &built_in.module;
     let seconds = shardwright::backends::time(module, &searched.cluster)?.step_seconds;
     println!("{:<31} {:.1} us", "the first plan under blocks:", seconds * 1e6);

@@ -62,7 +62,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
 
     let search = plan(&perceptron(16384), &both)?.summary.search.expect("there was a search");
     let own = search.runners_up.iter().find(|it| it.source == "alternate").expect("it was in the contest");
-    println!("{} wins, and {} is {}", search.strategy, own.strategy, own.why);
+    println!("The winner is from {}, and alternate is {}", search.source, own.why);
 
     // A strategy that gives up loses the contest. If it is alone, that is an error.
     let bare =
