@@ -16,6 +16,8 @@ use crate::trace::track_name;
 /// The points of the memory curves of all regions, and the fewest of one.
 const MEMORY_POINTS: usize = 8000;
 const FEWEST_MEMORY_POINTS: usize = 128;
+/// A burst of collectives can take hundreds of queues, which are empty for the rest of the step.
+const QUEUES_SHOWN: usize = 3;
 /// Times are whole ticks, of which the step has this many.
 const TICKS: f64 = 1e9;
 
@@ -53,6 +55,8 @@ struct Lane {
     name: String,
     /// Whether it shows while its region is folded.
     is_main: bool,
+    /// Whether it shows only on request.
+    is_extra: bool,
     /// For each slice: the ticks since the last one's end, its length, and twice its label's number, plus one if it is
     /// on the critical path.
     slices: Vec<[i64; 3]>,
@@ -103,7 +107,8 @@ impl Timeline {
                     now = end;
                 }
                 let is_main = matches!(row, Row::Pieces | Row::Track(Track::Core));
-                lanes.push(Lane { name: row.name(plan), is_main, slices: numbers });
+                let is_extra = matches!(row, Row::Track(Track::Queue(QUEUES_SHOWN..)));
+                lanes.push(Lane { name: row.name(plan), is_main, is_extra, slices: numbers });
             }
             let memory = report.memory_over_time(number, points);
             regions.push(Region {

@@ -13,6 +13,7 @@ mod placement;
 mod plan;
 mod regions;
 mod replicas;
+mod report;
 mod rules;
 mod run;
 mod search;

@@ -4,19 +4,25 @@ const TILES_HEIGHT = 110;
 const [TALLEST_MESH, LARGEST_CELL] = [380, 64];
 
 const deviceCount = data.axes.reduce((product, [, size]) => product * size, 1);
-const axes = data.axes.map(([name, size], at) => {
-  return { name, size, stride: data.axes.slice(at + 1).reduce((product, [, minor]) => product * minor, 1) };
-});
+const withStrides = (list) =>
+  list.map((axis, at) => ({ ...axis, stride: list.slice(at + 1).reduce((product, { size }) => product * size, 1) }));
 const digit = (position, stride, size) => Math.floor(position / stride) % size;
+const axes = withStrides(data.axes.map(([name, size]) => ({ name, size })));
+// In a large mesh a short inner axis would be stripes too fine to see, so there the shortest axes are drawn outermost.
+const drawnAxes = withStrides(
+  axes.map((axis) => ({ ...axis, step: axis.stride })).sort((a, b) => (deviceCount > 256 ? a.size - b.size : 0)),
+);
+const positionOf = (cell) => drawnAxes.reduce((sum, { stride, size, step }) => sum + digit(cell, stride, size) * step, 0);
 const deviceId = (position) => data.device_ids[position] ?? position;
 
 // The devices in a row of the picture: for about twice as many columns as rows, and with whole axes if that comes near.
 const meshColumns = (() => {
   const ideal = Math.sqrt(2 * deviceCount);
   let best = { columns: Math.min(deviceCount, Math.ceil(ideal)), cost: 1.5 };
-  for (const { stride, size } of axes) {
+  for (const { stride, size } of drawnAxes) {
     for (let part = 1; part <= size; part++) {
-      const cost = Math.abs(Math.log((stride * part) / ideal)) + (part === size ? 0 : 0.75);
+      const isOneRow = stride * part === deviceCount;
+      const cost = Math.abs(Math.log((stride * part) / ideal)) + (part === size && !isOneRow ? 0 : 0.75);
       if (size % part === 0 && cost < best.cost) best = { columns: stride * part, cost };
     }
   }
@@ -95,7 +101,7 @@ function drawCell(pen, tile, [x, y, width, height], text) {
 
 // Where each of `count` cells starts, in cells. A gap parts the groups of every axis, where they are large enough.
 function offsets(count, unit) {
-  const groups = axes.map(({ stride }) => stride / unit).filter((group) => Number.isInteger(group) && group > 1);
+  const groups = drawnAxes.map(({ stride }) => stride / unit).filter((group) => Number.isInteger(group) && group > 1);
   const parted = groups.filter((group) => count / group <= 40);
   const gap = Math.max(0.15, count / 200);
   return Array.from({ length: count }, (_, at) => parted.reduce((sum, group) => sum + gap * Math.floor(at / group), at));
@@ -112,13 +118,14 @@ const redrawMesh = drawing(() => {
     drawCell(pen, tile, box, holder < 0 ? "" : shown.elements(holder));
   }
   const [xs, ys] = [offsets(meshColumns, 1), offsets(meshRows, meshColumns)];
-  const cell = Math.min(LARGEST_CELL, $("mesh").clientWidth / (xs.at(-1) + 1), TALLEST_MESH / (ys.at(-1) + 1));
-  meshCells = { xs, ys, cell };
-  pen = surface($("mesh"), Math.ceil((ys.at(-1) + 1) * cell));
-  tileOf.forEach((tile, position) => {
-    const box = [xs[position % meshColumns] * cell, ys[Math.floor(position / meshColumns)] * cell, cell, cell];
-    drawCell(pen, tile, box, String(deviceId(position)));
-  });
+  const wide = Math.min(LARGEST_CELL, $("mesh").clientWidth / (xs.at(-1) + 1));
+  const tall = Math.min(wide, TALLEST_MESH / (ys.at(-1) + 1));
+  meshCells = { xs, ys, wide, tall };
+  pen = surface($("mesh"), Math.ceil((ys.at(-1) + 1) * tall));
+  for (let cell = 0; cell < deviceCount; cell++) {
+    const box = [xs[cell % meshColumns] * wide, ys[Math.floor(cell / meshColumns)] * tall, wide, tall];
+    drawCell(pen, tileOf[positionOf(cell)], box, String(deviceId(positionOf(cell))));
+  }
 });
 
 function showArgument(number) {
@@ -128,7 +135,7 @@ function showArgument(number) {
   const where = argument.holders.some((holder) => holder.on_host) ? " It is in host memory." : "";
   $("chosen").textContent = argument.name;
   $("tile-caption").textContent = `${argument.ty}: ${ways || "not split"}.${where}`;
-  const names = (test) => axes.filter(test).map(({ name }) => name).join(", ");
+  const names = (test) => drawnAxes.filter(test).map(({ name }) => name).join(", ");
   const down = names(({ stride, size }) => stride * size > meshColumns);
   const across = names(({ stride }) => stride < meshColumns);
   const directions = [down && `Down: ${down}.`, across && `Across: ${across}.`].join(" ");
@@ -141,7 +148,7 @@ function showArgument(number) {
 function pointAtDevice(event, position) {
   const tile = shown.tileOf[position] ?? -1;
   if (tile !== litTile) (litTile = tile), redrawMesh();
-  if (!(position >= 0 && position < deviceCount)) return hideTip();
+  if (position < 0) return hideTip();
   const facts = axes.map(({ name, stride, size }) => [name, String(digit(position, stride, size))]);
   facts.push(["holds", tile < 0 ? "none of it" : shown.elements(position)]);
   if (tile >= 0) facts.push(["copies", String(shown.tileOf.filter((other) => other === tile).length)]);
@@ -151,10 +158,11 @@ function pointAtDevice(event, position) {
 if (data.arguments.length) {
   $("mesh").onpointermove = (event) => {
     if (!meshCells) return;
-    const { xs, ys, cell } = meshCells;
-    const find = (starts, at) => starts.findIndex((start) => at >= start * cell && at < (start + 1) * cell);
-    const [column, row] = [find(xs, event.offsetX), find(ys, event.offsetY)];
-    pointAtDevice(event, column < 0 || row < 0 ? -1 : row * meshColumns + column);
+    const { xs, ys, wide, tall } = meshCells;
+    const find = (starts, at) => starts.findIndex((start) => at >= start && at < start + 1);
+    const [column, row] = [find(xs, event.offsetX / wide), find(ys, event.offsetY / tall)];
+    const cell = row * meshColumns + column;
+    pointAtDevice(event, column < 0 || row < 0 || cell >= deviceCount ? -1 : positionOf(cell));
   };
   $("tiles").onpointermove = (event) => {
     const column = Math.floor((event.offsetX / $("tiles").clientWidth) * shown.columns);

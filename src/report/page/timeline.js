@@ -93,7 +93,8 @@ function timelineRows() {
   let top = RULER;
   for (const region of regions) {
     if (regions.length > 1) rows.push({ region, top }), (top += HEADING);
-    for (const lane of region.lanes) if (region.isOpen || lane.is_main) rows.push({ lane, top }), (top += LANE);
+    const shows = (lane) => lane.is_main || (region.isOpen && (!lane.is_extra || $("queues").checked));
+    for (const lane of region.lanes.filter(shows)) rows.push({ lane, top }), (top += LANE);
   }
   return { rows, height: top + 2 };
 }
@@ -117,7 +118,7 @@ function drawLane(pen, { starts, ends, marks }, top, width) {
     pen.fillStyle = colour(palette[shade]);
     pen.fillRect(left, top, right - left - (right - left > 5 ? 0.7 : 0), height);
     const letters = Math.floor((right - left - 6) / 6);
-    if (letters < 5) continue;
+    if (letters < 7) continue;
     pen.fillStyle = colour(isLit ? "on-colour" : "faint");
     const text = label.name.length > letters ? `${label.name.slice(0, letters - 1)}…` : label.name;
     pen.fillText(text, left + 3, top + height / 2 + 0.5, right - left - 6);
@@ -194,7 +195,7 @@ $("slices").ondblclick = (event) => {
   const { slice } = pointedAt(event);
   if (slice) setView(slice.start - (slice.end - slice.start) / 10, (slice.end - slice.start) * 1.2);
 };
-$("scroller").onscroll = $("critical").onchange = redrawTimeline;
+$("scroller").onscroll = $("critical").onchange = $("queues").onchange = redrawTimeline;
 $("find").oninput = () => findInTimeline($("find").value);
 $("zoom-in").onclick = () => zoom(0.5);
 $("zoom-out").onclick = () => zoom(2);
