@@ -128,20 +128,24 @@ impl Breakdown {
     }
 }
 
+/// A file and a line in it; or a name in a model, or no file for a line of the program's text.
+pub(crate) type PlaceKey = (Option<Name>, u32);
+
 /// The place in the user's own code, or else in the program's text.
-pub(crate) fn place(origin: Origin) -> String {
-    match origin.source {
-        Some(source) if source.file.is_some() || origin.line == 0 => source.to_string(),
-        _ => format!("line {}", origin.line),
+pub(crate) fn place_key(origin: Origin) -> PlaceKey {
+    match origin.source.and_then(|source| source.users_frames().next()) {
+        Some(frame) if frame.file.is_some() => (frame.file, frame.line),
+        Some(frame) if origin.line == 0 => (frame.name, 0),
+        _ => (None, origin.line),
     }
 }
 
-/// What origins with the same [`place`] have in common.
-pub(crate) fn place_key(origin: Origin) -> (Option<Name>, u32) {
-    match origin.source {
-        Some(source) if source.file.is_some() => (source.file, source.line),
-        Some(source) if origin.line == 0 => (source.name, 0),
-        _ => (None, origin.line),
+/// The same as text.
+pub(crate) fn place(origin: Origin) -> String {
+    match place_key(origin) {
+        (Some(name), 0) => name.to_string(),
+        (Some(file), line) => format!("{file}:{line}"),
+        (None, line) => format!("line {line}"),
     }
 }
 

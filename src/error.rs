@@ -86,6 +86,10 @@ pub enum Cause {
         "a plan file cannot hold extensions in Rust; plan without saving, or give them again with a plan that was saved without them"
     )]
     SavedExtensions,
+    #[error("--value: no argument, line or op matches `{pattern}`; the arguments are {arguments}")]
+    NoValue { pattern: String, arguments: String },
+    #[error("--vary {0}")]
+    Variation(String),
     #[error("--shard {pin}: {source}")]
     Pin { pin: Pin, source: PinError },
 

@@ -1,6 +1,5 @@
 //! `--kernels`: factor rules and costs of custom calls, as TOML. `docs/kernels.md` describes the format.
 
-use std::fmt::Display;
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
@@ -72,13 +71,17 @@ impl TryFrom<String> for Kernels {
     type Error = SyntaxError;
 
     fn try_from(text: String) -> Result<Self, SyntaxError> {
-        let file: File =
-            toml::from_str(&text).map_err(|error| error_at(&text, error.span().unwrap_or(0..0), error.message()))?;
+        let file: File = toml::from_str(&text)
+            .map_err(|error| SyntaxError::at(&text, error.span().unwrap_or(0..0).start, error.message()))?;
         let mut entries: Vec<Entry> = Vec::new();
         for table in file.kernel {
             let (span, entry) = (table.target.span(), table.entry(&text)?);
             if let Some(first) = entries.iter().find(|it| (&it.target, &it.name) == (&entry.target, &entry.name)) {
-                return Err(error_at(&text, span, format!("line {} has this target and name already", first.line)));
+                return Err(SyntaxError::at(
+                    &text,
+                    span.start,
+                    format!("line {} has this target and name already", first.line),
+                ));
             }
             entries.push(entry);
         }
@@ -94,11 +97,14 @@ impl From<Kernels> for String {
 
 impl Table {
     fn entry(self, text: &str) -> Result<Entry, SyntaxError> {
-        let rule = self.rule.map(|rule| rule.get_ref().parse().map_err(|why| error_at(text, rule.span(), why)));
+        let rule =
+            self.rule.map(|rule| rule.get_ref().parse().map_err(|why| SyntaxError::at(text, rule.span().start, why)));
         let rule: Option<RulePattern> = rule.transpose()?;
         let read = |value: Option<Spanned<Value>>| {
             value
-                .map(|it| formula(it.get_ref(), rule.as_ref()).map_err(|why| error_at(text, it.span(), why)))
+                .map(|it| {
+                    formula(it.get_ref(), rule.as_ref()).map_err(|why| SyntaxError::at(text, it.span().start, why))
+                })
                 .transpose()
         };
         let description = Description {
@@ -110,7 +116,7 @@ impl Table {
         };
         let span = self.target.span();
         if description == Description::default() {
-            return Err(error_at(text, span, "this kernel needs a `rule`, `flops`, `bytes` or `seconds`"));
+            return Err(SyntaxError::at(text, span.start, "this kernel needs a `rule`, `flops`, `bytes` or `seconds`"));
         }
         let target = self.target.get_ref().trim().trim_start_matches('@').into();
         Ok(Entry { line: line_of(text, span), target, name: self.name, description })
@@ -126,8 +132,4 @@ fn formula(value: &Value, rule: Option<&RulePattern>) -> Result<Formula, Describ
 
 fn line_of(text: &str, span: Range<usize>) -> usize {
     text.bytes().take(span.start).filter(|&byte| byte == b'\n').count() + 1
-}
-
-fn error_at(text: &str, span: Range<usize>, why: impl Display) -> SyntaxError {
-    SyntaxError(format!("line {}: {why}", line_of(text, span)))
 }

@@ -1,6 +1,6 @@
 //! A cluster-aware partitioning compiler for StableHLO programs.
 //!
-//! [`plan`], [`compile`], [`run`], [`verify`] and [`list`] are the commands of the same names, and [`Options`] holds their options.
+//! [`plan`], [`compile`], [`run`], [`verify`], [`explain`], [`sweep`], [`diff`] and [`list`] are the commands of the same names, and [`Options`] holds their options.
 //! Only [`cli`] prints.
 //!
 //! ```
@@ -24,17 +24,22 @@
 //! ```
 
 mod arrays;
+mod boundary;
 mod breakdown;
+mod budget;
 mod calls;
 pub mod cli;
 mod compile;
 mod composites;
 mod convert;
+mod diff;
 mod error;
 mod excerpt;
+mod explain;
 mod extensions;
 mod grad;
 mod kernels;
+mod lines;
 mod links;
 mod list;
 mod memory;
@@ -53,9 +58,11 @@ mod rewriting;
 mod run;
 mod saved;
 mod search;
+mod settings;
 mod solve;
 mod stages;
 mod summary;
+mod sweep;
 mod target;
 mod trace;
 mod unannotate;
@@ -63,12 +70,18 @@ mod units;
 mod verify;
 
 pub use arrays::{ArrayError, write_arrays};
+pub use boundary::{Boundary, PortSharding};
 pub use breakdown::{Breakdown, KernelSummary, OpTime, UnitUse};
+pub use budget::{Budget, CollectiveLimit, Offence, Verdict};
 pub use calls::{Call, CallModel};
 pub use compile::{Compiled, Stage, compile};
 pub use composites::{CompositeSummary, FlashSaving};
+pub use diff::{Compared, Diff, LineChange, Tolerance, diff};
 pub use error::{Cause, Error};
 pub use excerpt::Excerpt;
+pub use explain::{
+    CollectiveAccount, Explanation, PeakAccount, PeakValue, Question, Remedy, Side, ValueAccount, explain,
+};
 pub use extensions::Extensions;
 pub use grad::{ArgumentCheck, GradientReport, check_gradient};
 pub use kernels::Kernels;
@@ -84,10 +97,12 @@ pub use program::Program;
 pub use rewriting::{RewriteChain, RewriteStep, RewriteSummary, RuleSummary, Rules};
 pub use run::{Backend, Inputs, Run, RunOptions, run};
 pub use search::{Enough, Estimate, Figures, Progress, Proposal, RunnerUp, SearchSummary, Sharder, Watch};
+pub use settings::set_options;
 pub use solve::{Solved, solve, solve_from_reader};
 pub use summary::{
     CollectiveSummary, LargeValue, MemorySplit, ModelSummary, RegionSummary, Shortfall, Summary, TimeSplit,
 };
+pub use sweep::{Outcome, Point, Sweep, Variation, sweep};
 pub use target::open_cluster;
 pub use verify::{Verification, verify};
 pub use {

@@ -126,6 +126,10 @@ pub struct Options {
     #[serde(skip)]
     pub extensions: Extensions,
 
+    /// Change a key of the cluster's file, as in `chip.memory.bytes_per_second=4e12`
+    #[arg(long, value_name = "KEY=VALUE", help_heading = "Cluster")]
+    pub set: Vec<String>,
+
     /// Follows and stops the search. It is no command-line option.
     #[arg(skip)]
     #[serde(skip)]
@@ -147,6 +151,13 @@ pub enum Strategy {
 #[error("{0}")]
 pub struct SyntaxError(pub(crate) String);
 
+impl SyntaxError {
+    /// A mistake at a byte of a file's `text`.
+    pub(crate) fn at(text: &str, offset: usize, message: impl std::fmt::Display) -> Self {
+        Self(format!("line {}: {message}", text[..text.floor_char_boundary(offset)].matches('\n').count() + 1))
+    }
+}
+
 impl Options {
     /// The options of a saved plan, with those that are given here in their place.
     pub(crate) fn over(&self, saved: &Self) -> Self {
@@ -165,6 +176,7 @@ impl Options {
             slices: self.slices.or(saved.slices.filter(|_| is_same_cluster)),
             memory: self.memory.or(saved.memory.filter(|_| is_same_cluster)),
             slow: saved.slow.iter().filter(|_| is_same_cluster).chain(&self.slow).copied().collect(),
+            set: saved.set.iter().filter(|_| is_same_cluster).chain(&self.set).cloned().collect(),
             all_chips: self.all_chips || saved.all_chips,
             mesh: self.mesh.or(saved.mesh),
             devices: if self.devices.is_empty() && is_same_cluster { &saved.devices } else { &self.devices }.clone(),

@@ -191,12 +191,11 @@ impl<'a> Pipeline<'a> {
         default_chip: &str,
         known: Option<&Cluster>,
     ) -> Result<Self, Cause> {
-        let Options { cluster, slices, memory, slow, all_chips, devices, no_placement, .. } = options.clone();
+        let Options { cluster, slices, memory, slow, set, all_chips, devices, no_placement, .. } = options.clone();
         let (kernels, extensions) = (options.kernels.clone(), options.extensions.clone());
         let bare = Options { strategy: options.strategy, kernels, extensions, ..Options::default() };
-        if options != (Options { cluster, slices, memory, slow, all_chips, devices, no_placement, ..bare }) {
-            let option =
-                "an option other than --cluster, --slices, --memory, --slow, --all-chips, --kernels and --devices";
+        if options != (Options { cluster, slices, memory, slow, set, all_chips, devices, no_placement, ..bare }) {
+            let option = "an option other than --cluster, --slices, --memory, --slow, --set, --all-chips, --kernels and --devices";
             return Err(Cause::Inapplicable { option, only: "to a program that is not partitioned yet" });
         }
         partitioner::check_channels(&module)?;
@@ -262,6 +261,19 @@ impl<'a> Pipeline<'a> {
         let mut won = search::search(&self)?;
         let shardings = won.chosen.take().expect("a search tries its winner out").shardings;
         Ok(Sharded { pipeline: won, shardings })
+    }
+
+    /// A copy with the shardings that have been settled, unless the program came partitioned.
+    pub fn sharded(&self) -> Result<Option<Sharded>, Cause> {
+        if self.module.replicate().is_some() {
+            return Ok(None);
+        }
+        let mut pipeline = Pipeline { recipe: self.recipe, ..self.fork() };
+        let shardings = match &self.chosen {
+            Some(chosen) => chosen.shardings.clone(),
+            None => self.recipe.follow(&mut pipeline)?,
+        };
+        Ok(Some(Sharded { pipeline, shardings }))
     }
 
     /// What [`try_out`](Self::try_out) made.

@@ -5,10 +5,10 @@ use std::path::Path;
 use rustc_hash::FxHashMap;
 use shardwright_cluster::Cluster;
 use shardwright_graph::analysis::{self, Counts, MemoryProfile, MemoryUse, Schedule};
-use shardwright_graph::{ElementType, Groups, Mesh, Module};
+use shardwright_graph::{DeviceProgram, ElementType, Groups, Mesh, Module};
 use shardwright_simulator::{CollectiveTime, RegionReport, Report, Uncosted};
 
-use crate::breakdown::{Breakdown, place};
+use crate::breakdown::{Breakdown, place, place_key};
 use crate::pipeline::{self, Pipeline};
 use crate::saved::Saved;
 use crate::summary::{
@@ -98,7 +98,7 @@ fn make_plan(program: &Program, options: &Options) -> Result<Plan, Cause> {
 }
 
 /// Takes an optimized program through the rest of the passes.
-fn finish(program: &Program, optimized: Pipeline) -> Result<Plan, Cause> {
+pub(crate) fn finish(program: &Program, optimized: Pipeline) -> Result<Plan, Cause> {
     let census = optimized.step.is_none().then(|| shardwright_rewrite::recognize(&optimized.module));
     let mut pipeline = optimized.partition()?;
     let report = pipeline.simulate()?;
@@ -138,6 +138,7 @@ fn summarize(
         }),
         rewriting,
         composites: None,
+        budget: None,
         step_seconds: report.step_seconds,
         time: TimeSplit {
             matrix_seconds: split.matrix,
@@ -195,9 +196,16 @@ struct Contents {
 
 impl Contents {
     fn of(module: &Module, report: &Report) -> Self {
-        if report.regions.is_empty() {
-            let (MemoryProfile { peak: memory, host_bytes, .. }, largest_values) = fullest_device(module);
-            return Self { memory, host_bytes, largest_values };
+        if let Some((program, profile)) = report.regions.is_empty().then(|| fullest_device(module)).flatten() {
+            let largest = profile.largest.iter().map(|value| LargeValue {
+                bytes: value.ty.bytes(),
+                ty: value.ty.to_string(),
+                name: match value.parameter {
+                    Some(parameter) => module.main().argument_label(program.inputs[parameter].0),
+                    None => format!("{} at {}", value.node.op.name(), place(value.node.origin)),
+                },
+            });
+            return Self { memory: profile.peak, host_bytes: profile.host_bytes, largest_values: largest.collect() };
         }
         let offloaded = regions_on(report, false).map(|region| region.host_bytes).max().unwrap_or(0);
         let hosts_own = regions_on(report, true).map(|region| region.peak_memory_bytes).max().unwrap_or(0);
@@ -254,24 +262,13 @@ fn split_memory(mut bytes: u64, kinds: MemoryUse) -> MemorySplit {
     }
 }
 
-/// The memory profile of the device program that needs the most, and its largest values at the peak.
-fn fullest_device(module: &Module) -> (MemoryProfile<'_>, Vec<LargeValue>) {
-    let main = module.main();
+/// The device program that needs the most memory, with its profile.
+pub(crate) fn fullest_device(module: &Module) -> Option<(DeviceProgram, MemoryProfile<'_>)> {
     let profiles = module.device_programs().into_iter().flatten().map(|(program, region)| {
-        let profile =
-            analysis::memory_profile(region, &Schedule::of(region), &analysis::device_donations(main, &program));
-        let largest = profile.largest.iter().map(|value| LargeValue {
-            bytes: value.ty.bytes(),
-            ty: value.ty.to_string(),
-            name: match value.parameter {
-                Some(parameter) => main.argument_label(program.inputs[parameter].0),
-                None => format!("{} at {}", value.node.op.name(), place(value.node.origin)),
-            },
-        });
-        let largest = largest.collect();
-        (profile, largest)
+        let donations = analysis::device_donations(module.main(), &program);
+        (program, analysis::memory_profile(region, &Schedule::of(region), &donations))
     });
-    profiles.max_by_key(|(profile, _)| profile.peak.total()).unwrap_or_default()
+    profiles.max_by_key(|(_, profile)| profile.peak.total())
 }
 
 /// The mesh axes that a collective runs along.
@@ -283,12 +280,11 @@ pub(crate) fn describe_groups(mesh: &Mesh, groups: Groups) -> String {
 }
 
 /// Adds up collectives that are alike, as those of unrolled layers are, and puts the costliest first.
-fn collectives(mesh: &Mesh, timed: &[CollectiveTime]) -> Vec<CollectiveSummary> {
+pub(crate) fn collectives(mesh: &Mesh, timed: &[CollectiveTime]) -> Vec<CollectiveSummary> {
     let mut rows: Vec<CollectiveSummary> = Vec::new();
     let mut row_numbers = FxHashMap::default();
     for &CollectiveTime { collective, origin, operand_bytes, runs, seconds, exposed_seconds } in timed {
-        let user_line =
-            origin.source.map(|source| (source.file.or(source.name.filter(|_| origin.line == 0)), source.line));
+        let user_line = origin.source.map(|_| place_key(origin)).filter(|(file, _)| file.is_some());
         let key = (collective.kind.name(), collective.groups, user_line, origin.reason, operand_bytes);
         let number = *row_numbers.entry(key).or_insert_with(|| {
             rows.push(CollectiveSummary {
@@ -297,6 +293,8 @@ fn collectives(mesh: &Mesh, timed: &[CollectiveTime]) -> Vec<CollectiveSummary> 
                 source: place(origin),
                 line: origin.line,
                 reason: origin.reason.map_or("the program asks for it".into(), |reason| reason.describe(mesh)),
+                origin,
+                groups: Some(collective.groups),
                 ..CollectiveSummary::default()
             });
             rows.len() - 1

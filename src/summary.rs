@@ -4,6 +4,7 @@ use std::fmt::{self, Display, Formatter};
 
 use comfy_table::{CellAlignment, Table, presets};
 use serde::{Serialize, Serializer};
+use shardwright_graph::{Groups, Origin};
 use shardwright_simulator::Report;
 
 use crate::units::{bytes, count, flops, large, percent, seconds};
@@ -79,6 +80,9 @@ pub struct Summary {
     /// The account of that search.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub search: Option<SearchSummary>,
+    /// The verdict of a budget, if the plan was held to one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub budget: Option<crate::Verdict>,
     /// Where the time and the memory go.
     #[serde(flatten)]
     pub breakdown: Breakdown,
@@ -180,6 +184,12 @@ pub struct CollectiveSummary {
     pub seconds: f64,
     /// The part of that time in which the core waits.
     pub exposed_seconds: f64,
+    /// Where the first of them came from.
+    #[serde(skip)]
+    pub origin: Origin,
+    /// The devices that it runs among.
+    #[serde(skip)]
+    pub groups: Option<Groups>,
 }
 
 /// A plan's need for more memory than its devices have.
@@ -244,11 +254,19 @@ impl Display for Summary {
         section(f, "Rewrites", self.rewriting.iter().flat_map(RewriteSummary::lines))?;
         self.search.iter().flat_map(SearchSummary::sections).try_for_each(|(title, lines)| section(f, title, lines))?;
         self.write_collectives(f)?;
+        self.budget.iter().try_for_each(|verdict| write!(f, "\n{verdict}"))?;
         self.rewriting.iter().flat_map(|rewriting| &rewriting.explanations).try_for_each(|chain| write!(f, "\n{chain}"))
     }
 }
 
 impl MemorySplit {
+    /// Each part with its size. One below a thousandth of the peak is nothing to act on.
+    pub(crate) fn phrases(&self) -> Vec<String> {
+        let peak = self.kinds().iter().fold(0, |peak, &(_, size)| size.saturating_add(peak));
+        let kinds = self.kinds().into_iter().filter(|&(_, size)| size > peak / 1000);
+        kinds.map(|(kind, size)| format!("{kind} {}", bytes(size as f64))).collect()
+    }
+
     /// Each part with its name.
     pub(crate) fn kinds(&self) -> [(&'static str, u64); 6] {
         [
@@ -309,10 +327,7 @@ impl Summary {
             Some(limit) if self.fits => format!("of {} a device ({})", bytes(limit), percent(peak, limit)),
             Some(limit) => format!("of {} a device: DOES NOT FIT, by {}", bytes(limit), bytes(peak - limit)),
         };
-        let kinds = self.memory.kinds();
-        // A kind below a thousandth of the peak is nothing to act on.
-        let kinds = kinds.iter().filter(|&&(_, size)| size > self.peak_memory_bytes / 1000);
-        let kinds: Vec<_> = kinds.map(|&(kind, size)| format!("{kind} {}", bytes(size as f64))).collect();
+        let kinds = self.memory.phrases();
         let mut lines = vec![format!("{} {verdict}", bytes(peak))];
         lines.extend((!kinds.is_empty()).then(|| kinds.join(", ")));
         lines.extend(

@@ -100,6 +100,7 @@ pub(crate) fn cluster(
         (Some(spec), None) => named_cluster(spec, options.slices)?,
         (None, _) => Cluster::with_devices(Chip::preset(default_chip)?, devices, options.slices)?,
     };
+    let cluster = options.set.iter().try_fold(cluster, |cluster, setting| cluster.with_setting(setting))?;
     let cluster = cluster.with_slow(options.slow.iter().copied())?;
     let cluster = if options.all_chips { cluster.with_all_chips_routed() } else { cluster };
     Ok(match options.memory {

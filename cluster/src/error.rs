@@ -33,6 +33,8 @@ pub enum ClusterError {
     BadSlow(String),
     #[error("cannot slow {part} of {cluster}: {why}")]
     NoSuchPart { part: String, cluster: String, why: String },
+    #[error("cannot set {setting}: {why}")]
+    BadSetting { setting: String, why: String },
     /// A mistake in a cluster file. Lines and columns count from one.
     #[error("line {line}, column {column}: {message}")]
     File { line: usize, column: usize, message: String },

@@ -71,6 +71,26 @@ impl Cluster {
         Self::mixed(group.into_iter().map(|group| group.cluster(text)).collect::<Result<_, _>>()?, link)
     }
 
+    /// The same with one key of its file changed, as in `chip.memory.bytes_per_second=4e12`.
+    pub fn with_setting(&self, setting: &str) -> Result<Self, ClusterError> {
+        let refusal = |why: String| ClusterError::BadSetting { setting: setting.into(), why };
+        let (path, text) = setting.split_once('=').ok_or_else(|| refusal("expected KEY=VALUE".into()))?;
+        let mut file = toml::Value::Table(deserialize(&self.to_toml())?);
+        let slot = path.trim().split('.').try_fold(&mut file, |parent, key| match parent {
+            toml::Value::Table(table) => Some(table.entry(key).or_insert(toml::Table::new().into())),
+            toml::Value::Array(array) => array.get_mut(key.parse::<usize>().ok()?),
+            _ => None,
+        });
+        // A size or a name needs no quotes.
+        let value = text.trim().parse().unwrap_or_else(|_| text.trim().into());
+        *slot.ok_or_else(|| refusal("the cluster's file has no such key".into()))? = value;
+        let text = toml::to_string(&file).map_err(|error| refusal(error.to_string()))?;
+        Self::from_toml(&text).map_err(|error| match error {
+            ClusterError::File { message, .. } => refusal(message),
+            other => other,
+        })
+    }
+
     /// The file that [`from_toml`](Self::from_toml) reads back. An unchanged preset keeps its sources as comments.
     pub fn to_toml(&self) -> String {
         #[derive(Serialize)]

@@ -106,6 +106,17 @@ impl Reason {
     }
 }
 
+impl Source {
+    /// This frame and its callers, without those in installed Python packages, unless all are.
+    pub fn users_frames(&self) -> impl Iterator<Item = Source> + use<> {
+        let frames = std::iter::successors(Some(*self), |frame| frame.caller.map(|caller| *caller));
+        let is_own =
+            |frame: &Source| frame.file.is_some_and(|file| !file.contains("-packages") && !file.starts_with("<frozen"));
+        let has_own = frames.clone().any(|frame| is_own(&frame));
+        frames.filter(move |frame| !has_own || is_own(frame))
+    }
+}
+
 /// Displays `file:line` if it is known, and otherwise the name.
 impl fmt::Display for Source {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

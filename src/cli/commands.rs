@@ -5,12 +5,13 @@ use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use crate::{Backend, Error, Inputs, Options, Program, RunOptions, Stage, Topic};
+use crate::units::parse_seconds;
+use crate::{Backend, Budget, Error, Inputs, Options, Program, Question, RunOptions, Stage, Topic};
 use clap::{Args, Subcommand};
 use serde_json::json;
 
 use super::terminal::{Terminal, unless_closed};
-use super::{Status, progress};
+use super::{Status, progress, studies};
 
 /// The file name that stands for a standard stream.
 const STANDARD_STREAM: &str = "-";
@@ -25,13 +26,24 @@ pub enum Command {
     Run(Run),
     /// Show that the partitioned program equals the original
     Verify(Job),
+    /// Say why each collective is there, how a value is split, or what fills the memory
+    Explain {
+        #[command(flatten)]
+        question: Question,
+        #[command(flatten)]
+        job: Job,
+    },
+    /// Plan every combination of some options' values
+    Sweep(studies::Sweep),
+    /// Compare two plans, line by line
+    Diff(studies::Diff),
     /// Run the sharding solver on a problem in the format of the IOPDDL contest
     Solve {
         /// A JSON file, plain or gzipped; `-` for standard input
         file: PathBuf,
         /// How long to take at most, reading included
         #[arg(long, value_name = "S", default_value = "10", value_parser = parse_seconds)]
-        seconds: Duration,
+        seconds: f64,
     },
     /// Print a cluster as a file, to edit and give to --cluster
     Cluster {
@@ -53,7 +65,7 @@ pub struct Job {
     /// StableHLO, a built-in model's name, a Hugging Face config.json or a saved plan; `-` for standard input
     program: PathBuf,
     #[command(flatten)]
-    options: Options,
+    pub options: Options,
 }
 
 #[derive(Args)]
@@ -70,8 +82,13 @@ pub struct Plan {
     /// Write a Chakra trace of each device to this folder, for ASTRA-sim
     #[arg(long, value_name = "DIR")]
     chakra: Option<PathBuf>,
+    /// A file of limits, where no option sets them
+    #[arg(long, value_name = "FILE.toml", help_heading = "Budget")]
+    budget: Option<PathBuf>,
     #[command(flatten)]
     job: Job,
+    #[command(flatten)]
+    limits: Budget,
 }
 
 #[derive(Args)]
@@ -127,6 +144,7 @@ impl Command {
         if let Self::Plan(Plan { job, .. })
         | Self::Compile(Compile { job, .. })
         | Self::Run(Run { job, .. })
+        | Self::Explain { job, .. }
         | Self::Verify(job) = &mut self
         {
             job.options.watch = progress::watch(terminal);
@@ -137,22 +155,28 @@ impl Command {
                 let inputs = inputs.map_or(Inputs::Random(0), Inputs::File);
                 let report = crate::check_gradient(&job.load(terminal)?, inputs, &job.options)?;
                 terminal.answer(&report)?;
-                return Ok(if report.holds() { Status::Success } else { Status::No });
+                return Ok(Status::of(report.holds()));
             }
             Self::Compile(compile) => compile.execute(terminal)?,
             Self::Run(run) => run.execute(terminal)?,
             Self::Verify(job) => {
                 let verification = crate::verify(&job.load(terminal)?, &job.options)?;
                 terminal.answer(&verification)?;
-                return Ok(if verification.holds() { Status::Success } else { Status::No });
+                return Ok(Status::of(verification.holds()));
             }
+            Self::Explain { question, job } => {
+                terminal.answer(&crate::explain(&job.load(terminal)?, &question, &job.options)?)?;
+            }
+            Self::Sweep(sweep) => return sweep.execute(terminal),
+            Self::Diff(diff) => return diff.execute(terminal),
             Self::Solve { file, seconds } => {
+                let seconds = Duration::from_secs_f64(seconds);
                 let solved = match file == Path::new(STANDARD_STREAM) {
                     true => crate::solve_from_reader("<stdin>", io::stdin().lock(), seconds)?,
                     false => crate::solve(&file, seconds)?,
                 };
                 terminal.answer(&solved)?;
-                return Ok(if solved.fits { Status::Success } else { Status::No });
+                return Ok(Status::of(solved.fits));
             }
             Self::Cluster { cluster, slices } => {
                 let cluster = crate::open_cluster(&Options { cluster: Some(cluster), slices, ..Options::default() })?;
@@ -170,15 +194,17 @@ impl Command {
 impl Plan {
     fn execute(self, terminal: Terminal) -> Result<Status, Error> {
         let (program, options) = (self.job.load(terminal)?, &self.job.options);
-        let plan = match &self.output {
+        let budget = self.limits.or(self.budget.map(Budget::open).transpose()?.unwrap_or_default());
+        let mut plan = match &self.output {
             Some(file) => crate::save_plan(&program, options, file)?,
             None => crate::plan(&program, options)?,
         };
         self.report.iter().try_for_each(|file| unless_closed(plan.write_report(file)))?;
         self.trace.iter().try_for_each(|file| unless_closed(plan.write_trace(file)))?;
         self.chakra.iter().try_for_each(|folder| plan.write_chakra(folder))?;
+        plan.summary.budget = (budget != Budget::default()).then(|| budget.check(&plan));
         terminal.answer(&plan.summary)?;
-        let status = if plan.summary.fits { Status::Success } else { Status::No };
+        let status = Status::of(plan.summary.budget.as_ref().map_or(plan.summary.fits, |verdict| verdict.holds));
         // The process is about to end, which frees the memory at once.
         std::mem::forget(plan);
         Ok(status)
@@ -186,15 +212,18 @@ impl Plan {
 }
 
 impl Job {
-    fn load(&self, terminal: Terminal) -> Result<Program, Error> {
-        let program = if self.program == Path::new(STANDARD_STREAM) {
-            Program::from_reader("<stdin>", io::stdin().lock())?
-        } else {
-            Program::open(&self.program)?
-        };
-        program.warnings().iter().for_each(|warning| terminal.remark("warning", warning));
-        Ok(program)
+    pub fn load(&self, terminal: Terminal) -> Result<Program, Error> {
+        load(&self.program, terminal)
     }
+}
+
+pub fn load(path: &Path, terminal: Terminal) -> Result<Program, Error> {
+    let program = match path == Path::new(STANDARD_STREAM) {
+        true => Program::from_reader("<stdin>", io::stdin().lock())?,
+        false => Program::open(path)?,
+    };
+    program.warnings().iter().for_each(|warning| terminal.remark("warning", warning));
+    Ok(program)
 }
 
 impl Compile {
@@ -245,9 +274,4 @@ impl Run {
             None => terminal.answer(&run),
         }
     }
-}
-
-fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
-    let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-    seconds.ok_or("expected a number of seconds, such as 0.5 or 60")
 }

@@ -2,6 +2,7 @@
 
 mod commands;
 mod progress;
+mod studies;
 mod terminal;
 
 use std::ffi::OsString;
@@ -36,8 +37,14 @@ enum Status {
     BadInput = 2,
 }
 
+impl Status {
+    fn of(is_yes: bool) -> Self {
+        if is_yes { Self::Success } else { Self::No }
+    }
+}
+
 /// Workers lower candidate plans, and so need as much stack as the main thread has.
-const STACK_BYTES: usize = 8 << 20;
+pub const STACK_BYTES: usize = 8 << 20;
 
 /// Runs a command line, whose first word is the command's own name, and gives its exit status.
 pub fn main(words: impl IntoIterator<Item = OsString>) -> u8 {

@@ -1,8 +1,10 @@
 //! The command line, as a user drives it. Commands run in `programs/`.
 
+mod budgets;
 mod clusters;
 mod compile;
 mod errors;
+mod explain;
 mod files;
 mod grad;
 mod kernels;
@@ -20,6 +22,7 @@ mod search;
 mod solve;
 mod state;
 mod strategies;
+mod sweep;
 mod traces;
 mod trends;
 mod weights;

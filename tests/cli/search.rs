@@ -132,6 +132,9 @@ fn a_searched_plan_gives_the_results_of_one_device() {
 #[test]
 fn rewriting_never_makes_a_plan_slower() {
     let program = "../../../examples/qwen3_train.mlir.gz --cluster tpu-v5e:8 --strategy propagate";
-    let [default, plain] = ["", "--no-rewrite"].map(|option| json(&format!("plan {program} {option}")));
-    assert_eq!((seconds(&default), &default["rewriting"]["undone"]), (seconds(&plain), &Value::Bool(true)));
+    // The first saturation loses on this step, and the rules on collectives more than make up for that.
+    let options = ["", "--no-rule combine-small,widen-last,factor-out", "--no-rewrite"];
+    let [default, losing, plain] = options.map(|option| json(&format!("plan {program} {option}")));
+    assert!(seconds(&default) < seconds(&plain));
+    assert_eq!((seconds(&losing), &losing["rewriting"]["undone"]), (seconds(&plain), &Value::Bool(true)));
 }

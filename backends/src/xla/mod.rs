@@ -30,6 +30,24 @@ pub enum ExportError {
 
 /// The text of a verified, partitioned module, for XLA. Elided constants stay elided.
 pub fn export(module: &Module) -> Result<String, ExportError> {
+    let (program, body, mesh) = spmd_form(module)?;
+    let mut framed = Module { mesh, ..module.with_body(frame(&module.main().body, program, mesh)) };
+    // The printer counts the devices of the mesh, whatever the source said.
+    let is_count = |key: &str| matches!(key, "mhlo.num_partitions" | "mhlo.num_replicas");
+    framed.attributes = module.attributes.iter().copied().filter(|(key, _)| !is_count(key)).collect();
+    framed.main_mut().name = "main".into();
+    drop_unequal_aliases(framed.main_mut());
+
+    let expand = |region: &Region, node: &Node| expand::expand(mesh, region, node);
+    Ok(print_with(&framed, Substitutes { manual_body: &in_mesh_order(body, program), expand: &expand }))
+}
+
+/// The mesh of the [`export`], in which every axis of an argument or a result is a whole one.
+pub fn boundary_mesh(module: &Module) -> Result<Mesh, ExportError> {
+    Ok(spmd_form(module)?.2)
+}
+
+fn spmd_form(module: &Module) -> Result<(DeviceProgram, &Region, Mesh), ExportError> {
     let programs = module.device_programs().ok_or(ExportError::NotPartitioned)?;
     let devices = module.mesh.devices();
     let is_plain = module.functions.len() == 1 && module.main().body.only_op().is_some();
@@ -46,16 +64,7 @@ pub fn export(module: &Module) -> Result<String, ExportError> {
     // A manual computation cannot take sub-axes. Positions stay the same in a finer mesh, and so do all tiles.
     let axes = layouts.flat_map(Layout::dims).flat_map(|axes| axes.as_slice());
     let mesh = module.mesh.with_whole_axes(axes.copied()).ok_or(ExportError::NoCommonMesh)?;
-
-    let mut framed = Module { mesh, ..module.with_body(frame(&module.main().body, program, mesh)) };
-    // The printer counts the devices of the mesh, whatever the source said.
-    let is_count = |key: &str| matches!(key, "mhlo.num_partitions" | "mhlo.num_replicas");
-    framed.attributes = module.attributes.iter().copied().filter(|(key, _)| !is_count(key)).collect();
-    framed.main_mut().name = "main".into();
-    drop_unequal_aliases(framed.main_mut());
-
-    let expand = |region: &Region, node: &Node| expand::expand(mesh, region, node);
-    Ok(print_with(&framed, Substitutes { manual_body: &in_mesh_order(body, program), expand: &expand }))
+    Ok((program, body, mesh))
 }
 
 /// The text of a verified module on whole tensors, for XLA to partition by its annotations.

@@ -28,6 +28,20 @@ use crate::witness::Witness;
 /// The program that each device runs, in its `replicate` and `parallel_execute` regions, and the claims from which
 /// the checker proves it.
 pub fn lower(module: &Module, shardings: &Shardings, cluster: &Cluster) -> (Module, Witness) {
+    let (partitioned, witness, _) = lower_noting_reshards(module, shardings, cluster);
+    (partitioned, witness)
+}
+
+/// The origin of each reshard that [`lower`] makes, with the tensor that it moves.
+pub fn reshards(module: &Module, shardings: &Shardings, cluster: &Cluster) -> Vec<(Origin, usize)> {
+    lower_noting_reshards(module, shardings, cluster).2
+}
+
+fn lower_noting_reshards(
+    module: &Module,
+    shardings: &Shardings,
+    cluster: &Cluster,
+) -> (Module, Witness, Vec<(Origin, usize)>) {
     let body = &module.main().body;
     let inputs: Vec<_> = body.parameters().iter().map(|&parameter| shardings.layout(parameter)).collect();
     let outputs: Vec<_> = (0..body.outputs().len()).map(|number| shardings.result(number)).collect();
@@ -36,7 +50,8 @@ pub fn lower(module: &Module, shardings: &Shardings, cluster: &Cluster) -> (Modu
     let arguments: u64 =
         body.parameters().iter().zip(&inputs).map(|(&value, layout)| layout.tile_type(body.ty(value)).bytes()).sum();
     let room = cluster.memory_bytes().map_or(u64::MAX, |memory| memory.saturating_sub(arguments) / 2);
-    let mut context = Context { shardings, chooser: Chooser::new(Planner::new(cluster, shardings.free)), room };
+    let mut context =
+        Context { shardings, chooser: Chooser::new(Planner::new(cluster, shardings.free)), room, reshards: Vec::new() };
 
     let mut out = Emitter::new(Builder::with_capacity(body.node_count() * 5 / 4), shardings.index_type);
     let mut scope = Scope::new(body, &shardings.body, &mut context, &mut out);
@@ -50,7 +65,7 @@ pub fn lower(module: &Module, shardings: &Shardings, cluster: &Cluster) -> (Modu
 
     let mut partitioned = module.with_body(wrap(body, program, &inputs, &outputs, module.mesh));
     shardings.close_ports(partitioned.main_mut(), body.parameters());
-    (partitioned, witness)
+    (partitioned, witness, context.reshards)
 }
 
 /// The body of `main` around one per-device program.

@@ -25,6 +25,8 @@ pub struct Context<'a> {
     pub chooser: Chooser<'a>,
     /// The bytes that a device may still spend on keeping tensors through a loop to save traffic.
     pub room: u64,
+    /// The origin of each reshard so far, with the tensor that it moves.
+    pub reshards: Vec<(Origin, usize)>,
 }
 
 /// The lowering of one region.
@@ -254,6 +256,7 @@ impl<'a, 's> Scope<'a, 's> {
         let (mut id, plan) = cheapest.expect("a value has a tile once its node is lowered");
         let mut tile = self.witness.tiles[id];
         self.out.origin = origin.because(Reason::Reshard { from: tile.layout, to, user: user.into() });
+        self.context.reshards.push((self.out.origin, self.facts.tensor(value)));
         for &step in &plan.steps {
             let local = emit_step(self.out, tile.local, ty, tile.layout, step, planner.free);
             tile = Tile { value, local, layout: step.to };

@@ -1,0 +1,133 @@
+"""The commands.
+
+A program is a JAX function followed by its arguments, which may be abstract; a traced, lowered or exported one; a path;
+a built-in model's name; or StableHLO text.
+"""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from . import _native
+from ._answers import Answer, Diff, Sweep
+from ._options import Options, Path, settings, spell
+from ._plan import Plan
+from ._source import is_function, load
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+_ELEMENTS = {
+    "bool": "i1",
+    "bfloat16": "bf16",
+    "float8_e4m3fn": "f8E4M3FN",
+    "float8_e5m2": "f8E5M2",
+    "complex64": "complex<f32>",
+    "complex128": "complex<f64>",
+    **{f"float{bits}": f"f{bits}" for bits in (16, 32, 64)},
+    **{f"{sign}int{bits}": f"{sign}i{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)},
+}
+
+
+def plan(program: Any, /, *args: Any, output: Path | None = None, **options: Unpack[Options]) -> Plan:
+    """Optimizes, shards, partitions and simulates a program. `output` saves the plan."""
+    source = load(program, args, options.get("cluster"))
+    return Plan(source.program.plan(settings(options), output), source)
+
+
+def compile(program: Any, /, *args: Any, emit: str, **options: Unpack[Options]) -> str:
+    """Returns the text of a program at the stage `emit`."""
+    text, shortfall = load(program, args, options.get("cluster")).program.compile(emit, settings(options))
+    if shortfall:
+        warnings.warn(shortfall, stacklevel=2)
+    return text
+
+
+def verify(program: Any, /, *args: Any, **options: Unpack[Options]) -> Answer:
+    """Shows that the partitioned program equals the original: it does if `unchecked` is zero."""
+    return Answer(load(program, args, options.get("cluster")).program.verify(settings(options)))
+
+
+def explain(
+    program: Any,
+    /,
+    *args: Any,
+    value: str | int | None = None,
+    peak: bool = False,
+    top: int | None = None,
+    **options: Unpack[Options],
+) -> Answer:
+    """Says why each collective is there; or how a `value` is split; or what fills the memory at its `peak`."""
+    question = settings({"value": value, "peak": peak, "top": top})
+    return Answer(load(program, args, options.get("cluster")).program.explain(question, settings(options)))
+
+
+def sweep(
+    program: Any,
+    /,
+    *args: Any,
+    vary: Mapping[str, Iterable[object]],
+    progress: Callable[[int, int], object] | None = None,
+    **options: Unpack[Options],
+) -> Sweep:
+    """Plans every combination of the values in `vary`, whose keys are options or keys of the cluster's file.
+
+    `progress` is told the points that are done and their total. By default a terminal shows them.
+    """
+    values = {
+        name: [spell(name, value) for value in ([given] if isinstance(given, str) else given)]
+        for name, given in vary.items()
+    }
+    source = load(program, args, options.get("cluster") or next(iter(values.get("cluster", ())), None))
+    return Sweep(source.program.sweep([*values.items()], settings(options), progress or _show_progress))
+
+
+def diff(before: Plan, after: Plan, *, max_slowdown: float | None = None, allow_uncosted: Sequence[str] = ()) -> Diff:
+    """Compares two plans, line by line. With `max_slowdown`, in percent, `budget` has the verdict."""
+    tolerance = settings({"max_slowdown": max_slowdown, "allow_uncosted": allow_uncosted})
+    return Diff(*before._native.diff(after._native, tolerance))
+
+
+def run(program: Any, /, *args: Any, backend: str = "cpu", **options: Unpack[Options]) -> Any:
+    """Executes a program on this machine with our own backends, and returns NumPy arrays.
+
+    A function takes its own arguments. Any other program takes one array for each of its arguments.
+    """
+    import numpy as np
+
+    source = load(program, args if is_function(program) else (), options.get("cluster") or "cpu:1")
+    if source.in_tree is not None:
+        import jax
+
+        leaves = zip(jax.tree.leaves(args), source.arguments, strict=True)
+        arrays = [jax.numpy.asarray(leaf) for leaf in (*source.constants, *(x for x, at in leaves if at is not None))]
+        args = tuple(
+            jax.random.key_data(x) if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key) else x for x in arrays
+        )
+    inputs = [(_ELEMENTS.get(x.dtype.name, x.dtype.name), [*x.shape], x.tobytes()) for x in map(_native_order, args)]
+    dtypes = {element: name for name, element in _ELEMENTS.items()}
+    outputs = [
+        np.frombuffer(data, dtypes.get(element, element)).reshape(shape)
+        for element, shape, data in source.program.run(inputs, backend, settings(options))
+    ]
+    return outputs if source.out_tree is None else source.out_tree.unflatten(outputs)
+
+
+def list(topic: str | None = None) -> Answer:
+    """Lists the built-in `models`, `chips`, `schedules`, `rules`, `stages` or `backends`."""
+    return Answer(_native.listing(topic))
+
+
+def _native_order(value: Any) -> Any:
+    import numpy as np
+
+    array = np.asarray(value)
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def _show_progress(done: int, total: int) -> None:
+    if sys.stderr.isatty() and total:
+        print(f"\r{done} of {total} points", end="\r\033[K" if done == total else "", file=sys.stderr)

@@ -1,0 +1,90 @@
+"""Keyword arguments as the command line's options."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from os import PathLike
+from typing import Any, Literal, TypedDict
+
+Path = str | PathLike[str]
+
+# An entry of these is one use of the option. Other options take all their entries at once.
+_REPEATED = {"shard", "shape", "shared", "set"}
+
+
+class Options(TypedDict, total=False):
+    """The options of every command. `shardwright plan --help` describes them."""
+
+    cluster: Path | None
+    slices: int
+    memory: int | str
+    slow: str | Mapping[str, float]
+    set: str | Mapping[str, object]
+    all_chips: bool
+    mesh: str | Mapping[str, int]
+    devices: Sequence[int]
+    shard: str | Sequence[str] | Mapping[str, Any]
+    strategy: Literal["search", "propagate"]
+    ignore_annotations: bool
+    host_embeddings: bool | int | str
+    no_placement: bool
+    no_rewrite: bool
+    fast_math: bool
+    no_rule: str | Sequence[str]
+    rules: Path
+    explain_rewrites: bool
+    kernels: Path
+    dynamic_size: int
+    shape: str | Mapping[str, Sequence[int]]
+    grad: bool | str | Sequence[str]
+    replicas: int
+    shared: str | Sequence[str]
+    batch_arguments: str | Sequence[str]
+    step: Literal["train", "prefill", "decode"]
+    batch: int
+    seq: int
+    dtype: str
+    parallel: str | Mapping[str, int]
+    microbatch: int
+    interleave: int
+    schedule: Path
+    remat: str | Sequence[str]
+    offload: str | Sequence[str]
+    attention: Literal["flash", "unfused"]
+
+
+def settings(options: Mapping[str, object]) -> list[tuple[str, str]]:
+    """Returns each option with its value as it is typed. `None` and `False` leave an option out."""
+    pairs = []
+    for name, value in options.items():
+        if value is None or value is False:
+            continue
+        words = [""] if value is True else _entries(name, value)
+        pairs += [(name, word) for word in words] if name in _REPEATED or not words else [(name, ",".join(words))]
+    return pairs
+
+
+def spell(name: str, value: object) -> str:
+    """Returns one value of an option as it is typed."""
+    return str(value).lower() if isinstance(value, bool) else ",".join(_entries(name, value))
+
+
+def _entries(name: str, value: object) -> list[str]:
+    if isinstance(value, Mapping):
+        return [f"{key}={_entry(name, item)}" for key, item in value.items()]
+    if isinstance(value, Iterable) and not isinstance(value, str):
+        return [str(item) for item in value]
+    return [str(value)]
+
+
+def _entry(name: str, value: Any) -> str:
+    if isinstance(value, str) or name not in ("shard", "shape"):
+        return spell(name, value)
+    return "x".join(map(str, value)) if name == "shape" else ",".join(map(_axes, value))
+
+
+def _axes(entry: object) -> str:
+    """Spells one entry of a `PartitionSpec`."""
+    if entry is None or isinstance(entry, str):
+        return entry or "_"
+    return "+".join(entry) if isinstance(entry, tuple) else "?"
