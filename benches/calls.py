@@ -1,6 +1,6 @@
 """Times each Python call beside its command, and a sweep's rate. It needs the package installed, and no JAX.
 
-python benches/python.py target/release/shardwright
+python benches/calls.py target/release/shardwright
 """
 
 import statistics
