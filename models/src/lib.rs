@@ -17,4 +17,4 @@ pub use config::{BUILTINS, Builtin, Config, ConfigError};
 pub use forward::{Inputs, Outputs, Settings, forward};
 pub use logical::{AxisMapping, Logical};
 pub use parallel::{Parallel, divisors};
-pub use step::{AttentionMethod, BuiltStep, Remat, Step, StepError, StepOptions, ValueName, check, step};
+pub use step::{AttentionMethod, BuiltStep, Narrow, Remat, Step, StepError, StepOptions, ValueName, check, step};

@@ -44,6 +44,9 @@ class Options(TypedDict, total=False):
     batch: int
     seq: int
     dtype: str
+    weight_dtype: str
+    cache_dtype: str
+    context: int
     parallel: str | Mapping[str, int]
     microbatch: int
     interleave: int

@@ -8,7 +8,7 @@ use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use serde::{Deserialize, Serialize};
 use shardwright_graph::ElementType;
-use shardwright_models::{AttentionMethod, Parallel, Remat, Step, StepError, ValueName};
+use shardwright_models::{AttentionMethod, Narrow, Parallel, Remat, Step, StepError, ValueName};
 use strum::VariantNames;
 
 /// The step of a built-in model or a `config.json`. Each field is the command-line option of the same name.
@@ -30,6 +30,18 @@ pub struct ModelOptions {
     /// The type of activations, and of weights as they are used [default: bf16]
     #[arg(long, value_name = "T", value_parser = one_of::<ElementType>(&["bf16", "f16", "f32", "f64"]))]
     pub dtype: Option<ElementType>,
+
+    /// What the matrices are stored in, for steps other than `train` [default: as --dtype]
+    #[arg(long, value_name = "T", value_parser = one_of::<Narrow>(Narrow::VARIANTS))]
+    pub weight_dtype: Option<Narrow>,
+
+    /// What the cache of `prefill` and `decode` is stored in [default: as --dtype]
+    #[arg(long, value_name = "T", value_parser = one_of::<Narrow>(Narrow::VARIANTS))]
+    pub cache_dtype: Option<Narrow>,
+
+    /// Tokens in each sequence's cache on average, which is all that `decode` reads of it [default: all of --seq]
+    #[arg(long, value_name = "N")]
+    pub context: Option<usize>,
 
     /// The ways of each kind of parallelism, as in `dp=2,fsdp=64,tp=4,pp=1,cp=1,ep=1` [default: fsdp, and dp over slices]
     #[arg(long, value_name = "KIND=N,...")]
@@ -76,11 +88,15 @@ impl ModelOptions {
         let training = if step.unwrap_or_default() == Step::Train { saved } else { &Self::default() };
         let parallel = self.parallel.or(saved.parallel.filter(|_| is_same_cluster));
         let piped = if parallel.is_some_and(|parallel| parallel.pp > 1) { saved } else { &Self::default() };
+        let runs = |steps: &[Step]| steps.contains(&step.unwrap_or_default());
         Self {
             step,
             batch: self.batch.or(saved.batch),
             seq: self.seq.or(saved.seq),
             dtype: self.dtype.or(saved.dtype),
+            weight_dtype: self.weight_dtype.or(saved.weight_dtype.filter(|_| !runs(&[Step::Train]))),
+            cache_dtype: self.cache_dtype.or(saved.cache_dtype.filter(|_| runs(&[Step::Prefill, Step::Decode]))),
+            context: self.context.or(saved.context.filter(|_| runs(&[Step::Decode]) && self.seq.is_none())),
             parallel,
             microbatch: self.microbatch.or(training.microbatch),
             interleave: self.interleave.or(piped.interleave),
@@ -113,6 +129,9 @@ impl ModelOptions {
             ("--batch", self.batch.is_some()),
             ("--seq", self.seq.is_some()),
             ("--dtype", self.dtype.is_some()),
+            ("--weight-dtype", self.weight_dtype.is_some()),
+            ("--cache-dtype", self.cache_dtype.is_some()),
+            ("--context", self.context.is_some()),
             ("--parallel with more than pp", self.parallel.is_some_and(|parallel| parallel.devices() > parallel.pp)),
             ("--remat", self.remat.is_some()),
             ("--offload", !self.offload.is_empty()),

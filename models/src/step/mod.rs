@@ -10,7 +10,7 @@ use shardwright_graph::{ElementType, Located, Module, Type};
 use shardwright_rewrite::{GradError, MicrobatchError};
 use strum::VariantNames;
 
-pub use self::options::{AttentionMethod, Remat, Step, StepOptions, ValueName};
+pub use self::options::{AttentionMethod, Narrow, Remat, Step, StepOptions, ValueName};
 use self::signature::Signature;
 use crate::Logical::{Batch, ResidualSequence, Sequence, Vocab};
 use crate::{Architecture, Inputs, Settings, forward};

@@ -20,6 +20,12 @@ pub struct StepOptions {
     pub seq: usize,
     /// The type of activations, and of weights as they are used.
     pub dtype: ElementType,
+    /// What the matrices are stored in, if not in `dtype`. Training has no such weights.
+    pub weight_dtype: Option<Narrow>,
+    /// What the cache is stored in, if not in `dtype`.
+    pub cache_dtype: Option<Narrow>,
+    /// For [`Step::Decode`], the tokens in each sequence's cache on average, if it is not full.
+    pub context: Option<usize>,
     /// How it is split.
     pub parallel: Parallel,
     /// The sequences that each shard of the batch takes at a time in training, if not all of its own.
@@ -46,6 +52,17 @@ pub enum Step {
     Decode,
     /// The logits of every token.
     Forward,
+}
+
+/// A format of one byte for each number, with scales beside the numbers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Display, EnumString, VariantNames, Serialize, Deserialize)]
+#[strum(serialize_all = "lowercase")]
+#[serde(rename_all = "lowercase")]
+pub enum Narrow {
+    /// Integers from -127 to 127.
+    Int8,
+    /// `f8E4M3FN`.
+    Fp8,
 }
 
 /// How attention is computed.

@@ -122,7 +122,20 @@ fn splits(case: &Case) -> [&'static str; 3] {
 fn options(case: &Case, step: Step, attention: AttentionMethod, parallel: &str) -> StepOptions {
     let ([batch, seq], parallel) = (case.expected("tokens").shape().try_into().unwrap(), parallel.parse().unwrap());
     let (microbatch, remat, offload) = (None, Remat::None, Vec::new());
-    StepOptions { step, batch, seq, dtype: F32, parallel, microbatch, remat, offload, attention }
+    StepOptions {
+        step,
+        batch,
+        seq,
+        dtype: F32,
+        weight_dtype: None,
+        cache_dtype: None,
+        context: None,
+        parallel,
+        microbatch,
+        remat,
+        offload,
+        attention,
+    }
 }
 
 fn build(case: &Case, options: &StepOptions) -> Module {
