@@ -26,5 +26,9 @@ fn main() {
     group.sample_size(10);
     group.bench_function("search", |b| b.iter(|| plan(&program, &on_tpus).unwrap()));
     group.finish();
+    let (model, chips) = (Program::built_in("llama3.1-70b").unwrap(), Some("tpu-v6e:64".into()));
+    let (workload, options) = (Default::default(), Options { cluster: chips, ..Options::default() });
+    criterion
+        .bench_function("serve llama3.1-70b", |b| b.iter(|| shardwright::serve(&model, &workload, &options).unwrap()));
     criterion.final_summary();
 }

@@ -1,6 +1,6 @@
 //! A cluster-aware partitioning compiler for StableHLO programs.
 //!
-//! [`plan`], [`compile`], [`run`], [`verify`], [`explain`], [`sweep`], [`diff`] and [`list`] are the commands of the same names, and [`Options`] holds their options.
+//! [`plan`], [`compile`], [`run`], [`verify`], [`explain`], [`sweep`], [`serve`], [`diff`] and [`list`] are the commands of the same names, and [`Options`] holds their options.
 //! Only [`cli`] prints.
 //!
 //! ```
@@ -58,6 +58,7 @@ mod rewriting;
 mod run;
 mod saved;
 mod search;
+mod serve;
 mod settings;
 mod solve;
 mod stages;
@@ -97,6 +98,7 @@ pub use program::Program;
 pub use rewriting::{RewriteChain, RewriteStep, RewriteSummary, RuleSummary, Rules};
 pub use run::{Backend, Inputs, Run, RunOptions, run};
 pub use search::{Enough, Estimate, Figures, Progress, Proposal, RunnerUp, SearchSummary, Sharder, Watch};
+pub use serve::{Phase, Service, Workload, serve};
 pub use settings::set_options;
 pub use solve::{Solved, solve, solve_from_reader};
 pub use summary::{

@@ -376,7 +376,7 @@ pub(crate) fn and_more(all: usize, shown: usize) -> Option<String> {
 }
 
 /// Writes `lines`, the first beside `title`; nothing if there are none.
-fn section(f: &mut Formatter<'_>, title: &str, lines: impl IntoIterator<Item = String>) -> fmt::Result {
+pub(crate) fn section(f: &mut Formatter<'_>, title: &str, lines: impl IntoIterator<Item = String>) -> fmt::Result {
     let titles = [title].into_iter().chain(std::iter::repeat(""));
     titles.zip(lines).try_for_each(|(title, line)| writeln!(f, "{title:10}{line}"))
 }

@@ -6,7 +6,7 @@ Each function is the command of the same name, and takes its options as keyword 
 """
 
 from ._answers import Answer, BudgetExceeded, Diff, Sweep
-from ._commands import compile, diff, explain, list, plan, run, sweep, verify
+from ._commands import compile, diff, explain, list, plan, run, serve, sweep, verify
 from ._jit import Jitted, jit
 from ._native import Error, __version__
 from ._options import Options
@@ -33,6 +33,7 @@ __all__ = [
     "list",
     "plan",
     "run",
+    "serve",
     "sweep",
     "verify",
 ]

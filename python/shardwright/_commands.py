@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from . import _native
 from ._answers import Answer, Diff, Sweep
-from ._options import Options, Path, settings, spell
+from ._options import Options, Path, ServingOptions, Settings, Workload, settings, spell
 from ._plan import Plan
 from ._source import is_function, load
 
@@ -65,16 +65,23 @@ def explain(
     return Answer(load(program, args, options.get("cluster")).program.explain(question, settings(options)))
 
 
+def serve(model: Path, /, **options: Unpack[ServingOptions]) -> Answer:
+    """Plans prefill and decoding of a model as a service: its latency, its throughput and its largest batch."""
+    return Answer(load(model, (), None).program.serve(*_apart(options)))
+
+
 def sweep(
     program: Any,
     /,
     *args: Any,
     vary: Mapping[str, Iterable[object]],
+    serve: bool = False,
     progress: Callable[[int, int], object] | None = None,
-    **options: Unpack[Options],
+    **options: Unpack[ServingOptions],
 ) -> Sweep:
     """Plans every combination of the values in `vary`, whose keys are options or keys of the cluster's file.
 
+    With `serve`, or any option of serving, each point is a service.
     `progress` is told the points that are done and their total. By default a terminal shows them.
     """
     values = {
@@ -82,7 +89,9 @@ def sweep(
         for name, given in vary.items()
     }
     source = load(program, args, options.get("cluster") or next(iter(values.get("cluster", ())), None))
-    return Sweep(source.program.sweep([*values.items()], settings(options), progress or _show_progress))
+    workload, others = _apart(options)
+    requests = workload if serve or workload else None
+    return Sweep(source.program.sweep([*values.items()], requests, others, progress or _show_progress))
 
 
 def diff(before: Plan, after: Plan, *, max_slowdown: float | None = None, allow_uncosted: Sequence[str] = ()) -> Diff:
@@ -119,6 +128,12 @@ def run(program: Any, /, *args: Any, backend: str = "cpu", **options: Unpack[Opt
 def list(topic: str | None = None) -> Answer:
     """Lists the built-in `models`, `chips`, `schedules`, `rules`, `stages` or `backends`."""
     return Answer(_native.listing(topic))
+
+
+def _apart(options: Mapping[str, object]) -> tuple[Settings, Settings]:
+    """Returns the options of serving, and the others."""
+    pairs, names = settings(options), Workload.__annotations__
+    return [pair for pair in pairs if pair[0] in names], [pair for pair in pairs if pair[0] not in names]
 
 
 def _native_order(value: Any) -> Any:

@@ -7,6 +7,7 @@ from os import PathLike
 from typing import Any, Literal, TypedDict
 
 Path = str | PathLike[str]
+Settings = list[tuple[str, str]]
 
 # An entry of these is one use of the option. Other options take all their entries at once.
 _REPEATED = {"shard", "shape", "shared", "set"}
@@ -56,7 +57,22 @@ class Options(TypedDict, total=False):
     attention: Literal["flash", "unfused"]
 
 
-def settings(options: Mapping[str, object]) -> list[tuple[str, str]]:
+class Workload(TypedDict, total=False):
+    """The requests of a service, and the limits on their latency. `shardwright serve --help` describes them."""
+
+    prompt: int
+    generate: int
+    prefill_cluster: Path
+    prefill_parallel: str | Mapping[str, int]
+    max_token_time: float | str
+    max_first_token: float | str
+
+
+class ServingOptions(Options, Workload, total=False):
+    """Both."""
+
+
+def settings(options: Mapping[str, object]) -> Settings:
     """Returns each option with its value as it is typed. `None` and `False` leave an option out."""
     pairs = []
     for name, value in options.items():

@@ -82,6 +82,11 @@ impl Program {
         answer(&work(py, &options, || shardwright::explain(&self.0, &question, &options))?)
     }
 
+    fn serve(&self, py: Python, workload: Settings, settings: Settings) -> PyResult<Answer> {
+        let (workload, options) = (parse(&workload)?, parse(&settings)?);
+        answer(&work(py, &options, || shardwright::serve(&self.0, &workload, &options))?)
+    }
+
     fn run(&self, py: Python, inputs: Vec<Array>, backend: &str, settings: Settings) -> PyResult<Vec<Array>> {
         let (run, options) = (RunOptions { backend: choice(backend)?, ..RunOptions::default() }, parse(&settings)?);
         let inputs = Inputs::Tensors(inputs.into_iter().map(tensor).collect::<PyResult<_>>()?);
@@ -93,14 +98,21 @@ impl Program {
         &self,
         py: Python,
         vary: Vec<(String, Vec<String>)>,
+        workload: Option<Settings>,
         settings: Settings,
         progress: &Bound<PyAny>,
     ) -> PyResult<Sweep> {
         let (options, (done, total)): (Options, (AtomicUsize, AtomicUsize)) = (parse(&settings)?, <_>::default());
+        let workload = workload.as_ref().map(parse).transpose()?;
         let variations: Vec<_> = vary.into_iter().map(|(name, values)| Variation { name, values }).collect();
         let count = |so_far, all| _ = (done.fetch_max(so_far, Ordering::Relaxed), total.swap(all, Ordering::Relaxed));
         let tell = || progress.call1((done.load(Ordering::Relaxed), total.load(Ordering::Relaxed))).map(drop);
-        let sweep = watch(py, &options, || shardwright::sweep(&self.0, &variations, &options, &count), tell)?;
+        let sweep = watch(
+            py,
+            &options,
+            || shardwright::sweep(&self.0, &variations, workload.as_ref(), &options, &count),
+            tell,
+        )?;
         tell().map(|()| Sweep(sweep))
     }
 }

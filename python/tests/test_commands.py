@@ -140,3 +140,10 @@ def test_bad_input_names_its_cause():
 def test_the_typed_options_are_the_commands():
     options = set(re.findall(r"^ +--([a-z-]+)", command("verify", "--help").stdout, re.MULTILINE)) - {"json"}
     assert {name.replace("_", "-") for name in shardwright.Options.__annotations__} == options
+
+
+def test_a_sweep_of_services_picks_the_most_throughput_under_a_limit():
+    requests = {"cluster": "tpu-v5e:1", "prompt": 128, "generate": 64}
+    limit = shardwright.serve("gpt2", batch=8, **requests)["token_seconds"]
+    sweep = shardwright.sweep("gpt2", vary={"batch": [1, 8, 64]}, max_token_time=limit, **requests)
+    assert sweep.best["options"] == {"batch": "8"}

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use crate::units::parse_seconds;
-use crate::{Backend, Budget, Error, Inputs, Options, Program, Question, RunOptions, Stage, Topic};
+use crate::{Backend, Budget, Error, Inputs, Options, Program, Question, RunOptions, Stage, Topic, Workload};
 use clap::{Args, Subcommand};
 use serde_json::json;
 
@@ -32,6 +32,13 @@ pub enum Command {
         question: Question,
         #[command(flatten)]
         job: Job,
+    },
+    /// Plan prefill and decoding of a model as a service: latency, throughput and the largest batch
+    Serve {
+        #[command(flatten)]
+        job: Job,
+        #[command(flatten)]
+        workload: Workload,
     },
     /// Plan every combination of some options' values
     Sweep(studies::Sweep),
@@ -166,6 +173,11 @@ impl Command {
             }
             Self::Explain { question, job } => {
                 terminal.answer(&crate::explain(&job.load(terminal)?, &question, &job.options)?)?;
+            }
+            Self::Serve { job, workload } => {
+                let service = crate::serve(&job.load(terminal)?, &workload, &job.options)?;
+                terminal.answer(&service)?;
+                return Ok(Status::of(service.holds()));
             }
             Self::Sweep(sweep) => return sweep.execute(terminal),
             Self::Diff(diff) => return diff.execute(terminal),

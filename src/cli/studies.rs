@@ -8,7 +8,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use super::Status;
 use super::commands::{Job, load};
 use super::terminal::{Terminal, unless_closed};
-use crate::{Error, Options, Tolerance, Variation};
+use crate::{Error, Options, Tolerance, Variation, Workload};
 
 #[derive(Args)]
 pub struct Sweep {
@@ -21,8 +21,13 @@ pub struct Sweep {
     /// Draw time against memory
     #[arg(long, value_name = "FILE.svg")]
     plot: Option<PathBuf>,
+    /// Plan each point as `serve` does, and draw latency against throughput; any option of serving says so too
+    #[arg(long)]
+    serve: bool,
     #[command(flatten)]
     job: Job,
+    #[command(flatten)]
+    workload: Workload,
 }
 
 #[derive(Args)]
@@ -48,7 +53,8 @@ impl Sweep {
             bar.set_length(total as u64);
             bar.inc(1);
         };
-        let sweep = crate::sweep(&self.job.load(terminal)?, &self.vary, &self.job.options, &progress);
+        let workload = (self.serve || self.workload != Workload::default()).then_some(&self.workload);
+        let sweep = crate::sweep(&self.job.load(terminal)?, &self.vary, workload, &self.job.options, &progress);
         bar.finish_and_clear();
         let sweep = sweep?;
         // The table comes first, so that a file that cannot be written loses no work.

@@ -6,17 +6,19 @@ mod table;
 use std::str::FromStr;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use clap::{Args, Command};
 use indexmap::IndexMap;
 use rayon::prelude::*;
 use serde::Serialize;
 
 use crate::summary::as_object;
-use crate::{Cause, Error, Options, Program, Summary, SyntaxError, Watch, plan, set_options};
+use crate::{Cause, Error, Options, Program, Service, Summary, SyntaxError, Watch, Workload, plan, serve, set_options};
 
 /// The most points of a sweep.
 const MAX_POINTS: usize = 1_000_000;
 /// The options in whose values a comma has a meaning of its own.
-const LISTS: [&str; 9] = ["mesh", "parallel", "shard", "devices", "remat", "offload", "slow", "no-rule", "set"];
+const LISTS: [&str; 10] =
+    ["prefill-parallel", "mesh", "parallel", "shard", "devices", "remat", "offload", "slow", "no-rule", "set"];
 
 /// Values for an option or for a key of a cluster file, written `NAME=VALUE,...`.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -32,7 +34,8 @@ pub struct Variation {
 pub struct Sweep {
     /// Every point. The last option changes fastest.
     pub points: Vec<Point>,
-    /// The number of the fastest point that fits, from zero.
+    /// The number of the fastest point that fits, from zero. Of services, the one with the most throughput within
+    /// the limits.
     pub best: Option<usize>,
 }
 
@@ -42,12 +45,15 @@ pub struct Point {
     /// Each option with its value.
     #[serde(serialize_with = "as_object")]
     pub options: Vec<(String, String)>,
-    /// Its plan's figures, unless it failed.
+    /// Its plan's figures, unless it failed or is a service.
     #[serde(flatten)]
     pub outcome: Option<Outcome>,
+    /// Its figures if it is a service.
+    #[serde(flatten)]
+    pub service: Option<Service>,
     /// Why it failed.
     pub error: Option<String>,
-    /// Whether it fits, and no other point is as fast in as little memory.
+    /// Whether it fits, and no other point is as fast in as little memory, or serves as much as quickly.
     pub on_frontier: bool,
 }
 
@@ -69,11 +75,13 @@ pub struct Outcome {
     pub uncosted: usize,
 }
 
-/// Plans every combination of `variations` over `options`, on all cores. Variations of one name add up. `progress` is
-/// told the points that are done, and their total. A point that fails is no error: it has the reason.
+/// Plans every combination of `variations` over `options`, on all cores, as services if there is a `workload`.
+/// Variations of one name add up. `progress` is told the points that are done, and their total.
+/// A point that fails is no error: it has the reason.
 pub fn sweep(
     program: &Program,
     variations: &[Variation],
+    workload: Option<&Workload>,
     options: &Options,
     progress: &(dyn Fn(usize, usize) + Sync),
 ) -> Result<Sweep, Error> {
@@ -83,7 +91,7 @@ pub fn sweep(
     }
     // A mistyped name or value is the user's to fix, and not one more row.
     for (name, value) in axes.iter().flat_map(|(name, values)| values.iter().map(move |value| (*name, *value))) {
-        apply(&mut Options::default(), name, value)
+        apply(&mut Options::default(), workload.cloned().as_mut(), name, value)
             .map_err(|why| Cause::Variation(format!("{name}={value}: {why}")))?;
     }
     let total = axes.values().try_fold(1, |total: usize, values| total.checked_mul(values.len()));
@@ -98,44 +106,68 @@ pub fn sweep(
             settings.insert(0, (name.to_string(), values[number % values.len()].to_string()));
             number /= values.len();
         }
-        let planned = try_point(program, &quiet, &settings);
+        let mut point = Point { options: settings, outcome: None, service: None, error: None, on_frontier: false };
+        point.error = point.plan(program, workload.cloned(), quiet.clone()).err();
         progress(done.fetch_add(1, Ordering::Relaxed) + 1, total);
-        Point { options: settings, error: planned.as_ref().err().cloned(), outcome: planned.ok(), on_frontier: false }
+        point
     };
     Ok(Sweep::of((0..total).into_par_iter().with_max_len(1).map(point).collect()))
 }
 
-fn try_point(program: &Program, base: &Options, settings: &[(String, String)]) -> Result<Outcome, String> {
-    let mut options = base.clone();
-    settings.iter().try_for_each(|(name, value)| apply(&mut options, name, value)).map_err(|why| why.to_string())?;
-    let summary = (!base.watch.is_stopped()).then(|| plan(program, &options).map(|plan| plan.summary));
-    match summary.filter(|_| !base.watch.is_stopped()) {
-        Some(summary) => summary.map(Outcome::of).map_err(|error| error.to_string()),
-        None => Err("the sweep was interrupted".into()),
+fn apply(options: &mut Options, workload: Option<&mut Workload>, name: &str, value: &str) -> Result<(), SyntaxError> {
+    let is_of_serving =
+        || Workload::augment_args(Command::new("")).get_arguments().any(|it| it.get_id() == &name.replace('-', "_"));
+    match workload.filter(|_| is_of_serving()) {
+        Some(workload) => set_options(workload, [(name, value)]),
+        None if name.contains('.') => set_options(options, [("set", &*format!("{name}={value}"))]),
+        None => set_options(options, [(name, value)]),
     }
 }
 
-fn apply(options: &mut Options, name: &str, value: &str) -> Result<(), SyntaxError> {
-    if !name.contains('.') {
-        return set_options(options, [(name, value)]);
+impl Point {
+    fn plan(&mut self, program: &Program, mut workload: Option<Workload>, mut options: Options) -> Result<(), String> {
+        let mut set = std::mem::take(&mut options.set);
+        for (name, value) in &self.options {
+            apply(&mut options, workload.as_mut(), name, value).map_err(|why| why.to_string())?;
+            set.append(&mut options.set);
+        }
+        options.set = set;
+        match workload {
+            _ if options.watch.is_stopped() => return Err("the sweep was interrupted".into()),
+            Some(workload) => serve(program, &workload, &options).map(|service| self.service = Some(service)),
+            None => plan(program, &options).map(|plan| self.outcome = Some(Outcome::of(plan.summary))),
+        }
+        .map_err(|error| error.to_string())
     }
-    options.set.push(format!("{name}={value}"));
-    Ok(())
+
+    /// The figure that matters most and the one that it trades against, both better when less, if the point fits.
+    fn costs(&self) -> Option<(f64, f64)> {
+        let planned =
+            self.outcome.as_ref().filter(|it| it.fits).map(|it| (it.step_seconds, it.peak_memory_bytes as f64));
+        planned.or(self
+            .service
+            .as_ref()
+            .filter(|it| it.fits)
+            .map(|it| (-it.tokens_per_second_per_chip, it.token_seconds)))
+    }
 }
 
 impl Sweep {
     fn of(mut points: Vec<Point>) -> Self {
-        let figures = |(at, point): (usize, &Point)| {
-            point.outcome.as_ref().filter(|it| it.fits).map(|it| (it.step_seconds, it.peak_memory_bytes, at))
-        };
-        let mut fitting: Vec<_> = points.iter().enumerate().filter_map(figures).collect();
-        fitting.sort_by(|a, b| a.0.total_cmp(&b.0).then(a.1.cmp(&b.1)));
-        let mut least = u64::MAX;
-        for &(_, bytes, at) in &fitting {
-            points[at].on_frontier = bytes < least;
-            least = least.min(bytes);
+        let mut fitting: Vec<_> =
+            points.iter().enumerate().filter_map(|(at, point)| Some((point.costs()?, at))).collect();
+        fitting.sort_by(|(a, _), (b, _)| a.0.total_cmp(&b.0).then(a.1.total_cmp(&b.1)));
+        let mut least = f64::INFINITY;
+        for &((_, second), at) in &fitting {
+            points[at].on_frontier = second < least;
+            least = least.min(second);
         }
-        Self { points, best: fitting.first().map(|&(.., at)| at) }
+        let best = fitting.iter().map(|&(_, at)| at).find(|&at| points[at].service.as_ref().is_none_or(Service::holds));
+        Self { points, best }
+    }
+
+    fn is_of_services(&self) -> bool {
+        self.points.iter().any(|point| point.service.is_some())
     }
 }
 

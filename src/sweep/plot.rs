@@ -6,8 +6,8 @@ use std::path::Path;
 
 use plotters::prelude::*;
 
-use super::{Outcome, Point, Sweep};
-use crate::units::{bytes, seconds};
+use super::{Point, Sweep};
+use crate::units::{bytes, large, seconds};
 use crate::{Error, write_file};
 
 const SIZE: (u32, u32) = (860, 520);
@@ -19,17 +19,30 @@ const NUMBERED: usize = 60;
 /// One axis of the plot.
 struct Scale {
     title: &'static str,
-    value: fn(&Outcome) -> f64,
+    value: fn(&Point) -> Option<f64>,
     label: fn(f64) -> String,
 }
 
 impl Sweep {
-    /// An SVG of time against memory, with the points numbered as in the table.
+    /// An SVG of time against memory, or of latency against throughput, with the points numbered as in the table.
     pub fn plot(&self) -> String {
-        let memory = Scale { title: "peak memory of a device", value: |it| it.peak_memory_bytes as f64, label: bytes };
-        let time = Scale { title: "step time", value: |it| it.step_seconds, label: seconds };
+        let scale = |title, value, label| Scale { title, value, label };
+        let (x, y) = match self.is_of_services() {
+            true => (
+                scale(
+                    "tokens a second for each chip",
+                    |it| Some(it.service.as_ref()?.tokens_per_second_per_chip),
+                    large,
+                ),
+                scale("time for each token", |it| Some(it.service.as_ref()?.token_seconds), seconds),
+            ),
+            false => (
+                scale("peak memory of a device", |it| Some(it.outcome.as_ref()?.peak_memory_bytes as f64), bytes),
+                scale("step time", |it| Some(it.outcome.as_ref()?.step_seconds), seconds),
+            ),
+        };
         let mut svg = String::new();
-        self.draw(&mut svg, memory, time).expect("drawing into a string cannot fail");
+        self.draw(&mut svg, x, y).expect("drawing into a string cannot fail");
         svg
     }
 
@@ -40,8 +53,8 @@ impl Sweep {
 
     fn draw(&self, svg: &mut String, x: Scale, y: Scale) -> Result<(), Box<dyn StdError>> {
         let place = |(at, point): (usize, &Point)| {
-            let outcome = point.outcome.as_ref()?;
-            Some((((x.value)(outcome), (y.value)(outcome)), at + 1, outcome.fits, point.on_frontier))
+            let holds = point.costs().is_some() && point.service.as_ref().is_none_or(|it| it.within_limits);
+            Some((((x.value)(point)?, (y.value)(point)?), at + 1, holds, point.on_frontier))
         };
         let points: Vec<_> = self.points.iter().enumerate().filter_map(place).collect();
         let area = SVGBackend::with_string(svg, SIZE).into_drawing_area();
@@ -58,7 +71,7 @@ impl Sweep {
         let mut frontier: Vec<_> = points.iter().filter(|it| it.3).map(|it| it.0).collect();
         frontier.sort_by(|a, b| a.0.total_cmp(&b.0));
         chart.draw_series(LineSeries::new(frontier, FITS.mix(0.5)))?;
-        for (fits, colour, legend) in [(true, FITS, "fits"), (false, MISFITS, "does not fit")] {
+        for (fits, colour, legend) in [(true, FITS, "fits"), (false, MISFITS, "does not fit, or is over a limit")] {
             let dots = points.iter().filter(|it| it.2 == fits).map(|&(at, number, _, on_frontier)| {
                 let label = if on_frontier || points.len() <= NUMBERED { number.to_string() } else { String::new() };
                 EmptyElement::at(at)

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use comfy_table::{Table, presets};
 
-use super::{Outcome, Point, Sweep};
+use super::{Point, Sweep};
 use crate::units::{bytes, large, percent, seconds};
 use crate::{Error, write_file};
 
@@ -23,21 +23,37 @@ const FIGURES: [&str; 10] = [
     "uncosted",
 ];
 
+const SERVICE_FIGURES: [&str; 11] = [
+    "first_token_seconds",
+    "token_seconds",
+    "tokens_per_second_per_chip",
+    "requests_per_second",
+    "largest_batch",
+    "fits",
+    "within_limits",
+    "decode/batch",
+    "decode/parallel",
+    "decode/peak_memory_bytes",
+    "prefill/parallel",
+];
+
 impl Sweep {
     /// Writes one row for each point, under the keys of the JSON.
     pub fn write_csv(&self, path: &Path) -> Result<(), Error> {
         write_file(path, |out| {
+            let figures = if self.is_of_services() { &SERVICE_FIGURES[..] } else { &FIGURES };
+            let keys = || figures.iter().copied().chain(["on_frontier", "error"]);
             let mut csv = csv::Writer::from_writer(out);
-            csv.write_record(self.names().chain(FIGURES).chain(["on_frontier", "error"]).map(as_text))?;
+            csv.write_record(self.names().chain(keys()).map(as_text))?;
             for point in &self.points {
                 let fields = serde_json::to_value(point).map_err(io::Error::other)?;
-                let cell = |key: &str| match &fields[key] {
+                let cell = |key: &str| match fields.pointer(&format!("/{key}")).unwrap_or_default() {
                     serde_json::Value::Null => String::new(),
                     serde_json::Value::String(text) => as_text(text),
                     other => other.to_string(),
                 };
                 let settings = point.options.iter().map(|(_, value)| as_text(value));
-                csv.write_record(settings.chain(FIGURES.into_iter().chain(["on_frontier", "error"]).map(cell)))?;
+                csv.write_record(settings.chain(keys().map(cell)))?;
             }
             csv.flush()
         })
@@ -57,32 +73,42 @@ fn as_text(text: &str) -> String {
 impl Display for Sweep {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let has_tokens = self.points.iter().flat_map(|point| &point.outcome).any(|it| it.tokens_per_second.is_some());
-        let figures = ["step", "peak", "sent", "utilization"].into_iter().chain(has_tokens.then_some("tokens/s"));
+        let figures = match self.is_of_services() {
+            true => &["first token", "each token", "tokens/s/chip", "decoding", "largest batch"][..],
+            false => &["step", "peak", "sent", "utilization", "tokens/s"][..4 + usize::from(has_tokens)],
+        };
         let mut table = Table::new();
-        table.load_preset(presets::NOTHING).set_header([""].into_iter().chain(self.names()).chain(figures).chain([""]));
+        let header = [""].into_iter().chain(self.names()).chain(figures.iter().copied()).chain([""]);
+        table.load_preset(presets::NOTHING).set_header(header);
         for (at, point) in self.points.iter().enumerate() {
-            let cells = |it: &Outcome| {
-                let (memory, sent) = (bytes(it.peak_memory_bytes as f64), bytes(it.bytes_sent_per_device as f64));
-                let cells = [seconds(it.step_seconds), memory, sent, percent(it.utilization, 1.0)];
-                cells.into_iter().chain(it.tokens_per_second.map(large)).collect()
-            };
-            let cells = point.outcome.as_ref().map_or_else(|| vec!["-".into(); 4 + usize::from(has_tokens)], cells);
+            let (mut cells, remarks) = describe(point);
+            cells.resize(figures.len(), "-".into());
+            let remarks: Vec<_> = (self.best == Some(at)).then(|| "BEST".into()).into_iter().chain(remarks).collect();
             let settings = point.options.iter().map(|(_, value)| value.clone());
-            let remark = remark(point, self.best == Some(at));
-            table.add_row([(at + 1).to_string()].into_iter().chain(settings).chain(cells).chain([remark]));
+            table.add_row([(at + 1).to_string()].into_iter().chain(settings).chain(cells).chain([remarks.join("; ")]));
         }
         writeln!(f, "{}", table.trim_fmt())
     }
 }
 
-fn remark(point: &Point, is_best: bool) -> String {
-    let Some(outcome) = &point.outcome else { return format!("FAILED: {}", point.error.as_deref().unwrap_or("")) };
+/// A point's figures, and remarks on it.
+fn describe(point: &Point) -> (Vec<String>, Vec<String>) {
+    let (cells, fits, caveat, strategy) = match (&point.outcome, &point.service) {
+        (Some(it), _) => {
+            let (memory, sent) = (bytes(it.peak_memory_bytes as f64), bytes(it.bytes_sent_per_device as f64));
+            let cells = [seconds(it.step_seconds), memory, sent, percent(it.utilization, 1.0)];
+            let cells = cells.into_iter().chain(it.tokens_per_second.map(large)).collect();
+            (cells, it.fits, (it.uncosted > 0).then_some("has uncosted ops"), &it.strategy)
+        }
+        (_, Some(it)) => {
+            let mut cells =
+                vec![seconds(it.first_token_seconds), seconds(it.token_seconds), large(it.tokens_per_second_per_chip)];
+            cells.extend([it.decode.batch, it.largest_batch].map(|batch| batch.to_string()));
+            (cells, it.fits, (!it.within_limits).then_some("over the limit"), &it.decode.parallel)
+        }
+        _ => return (Vec::new(), point.error.iter().map(|error| format!("FAILED: {error}")).collect()),
+    };
     let is_set = point.options.iter().any(|(name, _)| name == "parallel" || name == "mesh");
-    let remarks = [
-        is_best.then_some("BEST"),
-        (!outcome.fits).then_some("does not fit"),
-        (outcome.uncosted > 0).then_some("has uncosted ops"),
-        (!is_set).then_some(outcome.strategy.as_str()),
-    ];
-    remarks.into_iter().flatten().collect::<Vec<_>>().join("; ")
+    let remarks = [(!fits).then_some("does not fit"), caveat, (!is_set).then_some(strategy.as_str())];
+    (cells, remarks.into_iter().flatten().map(String::from).collect())
 }

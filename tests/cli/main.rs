@@ -19,6 +19,7 @@ mod report;
 mod rules;
 mod run;
 mod search;
+mod serve;
 mod solve;
 mod state;
 mod strategies;
