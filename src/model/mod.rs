@@ -93,7 +93,7 @@ impl Model {
             _ if let (Some(schedule), Some(bytes)) = (&schedule, memory_bytes) => {
                 self.pipeline_ladder(&step, options.model.groups(), schedule, bytes)?
             }
-            _ if step.step == Step::Train => Remat::ladder(step.attention),
+            _ if step.step == Step::Train => self.ladder(&step, &cluster),
             _ => vec![Remat::None],
         }
         .into_iter();
@@ -110,6 +110,17 @@ impl Model {
                 });
             }
         }
+    }
+
+    /// The policies, without those that are estimated to need far more memory than there is.
+    fn ladder(&self, step: &StepOptions, cluster: &Cluster) -> Vec<Remat> {
+        let mut ladder = Remat::ladder(step.attention);
+        if let Some(bytes) = cluster.memory_bytes().filter(|_| models::check(&self.architecture, step).is_ok()) {
+            let costs = estimate::Estimator::new(&self.architecture).split(step, cluster).costs(step);
+            let may_fit = |remat: &Remat| costs.under(remat, &step.offload, 1).bytes <= search::HOPELESS * bytes as f64;
+            ladder.retain(|remat| *remat == Remat::Full || may_fit(remat));
+        }
+        ladder
     }
 
     /// The policies for a pipeline, without those that keep too much for `memory_bytes` in any case. Planning a pipeline

@@ -31,7 +31,7 @@ const MOST_INTERLEAVE: usize = 4;
 /// Once a choice is expected to need less than this share of the memory, those that only save more are left out.
 const ROOMY: f64 = 0.75;
 /// A choice that is expected to need more than this many times the memory is left out, unless it needs the least.
-const HOPELESS: f64 = 1.3;
+pub(super) const HOPELESS: f64 = 1.3;
 
 /// The step that the user asked for, with its strategy open.
 #[derive(Clone, Copy)]

@@ -34,7 +34,7 @@ pub struct Variation {
 pub struct Sweep {
     /// Every point. The last option changes fastest.
     pub points: Vec<Point>,
-    /// The number of the fastest point that fits, from zero. Of services, the one with the most throughput within
+    /// The number of the fastest point that fits, from zero: for a model, in tokens a second. Of services, the one with the most throughput within
     /// the limits.
     pub best: Option<usize>,
 }
@@ -162,6 +162,9 @@ impl Sweep {
             points[at].on_frontier = second < least;
             least = least.min(second);
         }
+        // Steps of different batches compare by their tokens.
+        let tokens = |at: usize| points[at].outcome.as_ref().and_then(|it| it.tokens_per_second).unwrap_or(0.0);
+        fitting.sort_by(|a, b| tokens(b.1).total_cmp(&tokens(a.1)));
         let best = fitting.iter().map(|&(_, at)| at).find(|&at| points[at].service.as_ref().is_none_or(Service::holds));
         Self { points, best }
     }

@@ -82,7 +82,7 @@ impl Sweep {
         }
         chart
             .configure_series_labels()
-            .position(SeriesLabelPosition::LowerRight)
+            .position(SeriesLabelPosition::UpperLeft)
             .label_font(("sans-serif", 15))
             .draw()?;
         Ok(area.present()?)
