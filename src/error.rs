@@ -80,6 +80,8 @@ pub enum Cause {
     UnknownRule(String),
     #[error("@{target} does not fit {from}: {}", source.cause)]
     Describe { target: String, from: String, source: Box<Located<DescribeError>> },
+    #[error("--trips: no loop without a known count is at `{place}`; there are such loops at: {others}")]
+    NoLoop { place: String, others: String },
     #[error("the strategy `{name}` has no plan: {why}")]
     Sharder { name: String, why: String },
     #[error(

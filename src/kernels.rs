@@ -39,6 +39,7 @@ struct Table {
     name: Option<String>,
     rule: Option<Spanned<String>>,
     flops: Option<Spanned<Value>>,
+    vector_ops: Option<Spanned<Value>>,
     transcendentals: Option<Spanned<Value>>,
     bytes: Option<Spanned<Value>>,
     seconds: Option<Spanned<Value>>,
@@ -109,6 +110,7 @@ impl Table {
         };
         let description = Description {
             flops: read(self.flops)?,
+            vector_ops: read(self.vector_ops)?,
             transcendentals: read(self.transcendentals)?,
             bytes: read(self.bytes)?,
             seconds: read(self.seconds)?,

@@ -66,6 +66,7 @@ mod summary;
 mod sweep;
 mod target;
 mod trace;
+mod trips;
 mod unannotate;
 mod units;
 mod verify;
@@ -74,7 +75,7 @@ pub use arrays::{ArrayError, write_arrays};
 pub use boundary::{Boundary, PortSharding};
 pub use breakdown::{Breakdown, KernelSummary, OpTime, UnitUse};
 pub use budget::{Budget, CollectiveLimit, Offence, Verdict};
-pub use calls::{Call, CallModel};
+pub use calls::{Call, CallModel, Constant};
 pub use compile::{Compiled, Stage, compile};
 pub use composites::{CompositeSummary, FlashSaving};
 pub use diff::{Compared, Diff, LineChange, Tolerance, diff};
@@ -106,6 +107,7 @@ pub use summary::{
 };
 pub use sweep::{Outcome, Point, Sweep, Variation, sweep};
 pub use target::open_cluster;
+pub use trips::Trips;
 pub use verify::{Verification, verify};
 pub use {
     shardwright_backends as backends, shardwright_cluster as cluster, shardwright_graph as graph,

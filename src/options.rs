@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use shardwright_cluster::{Slow, parse_bytes};
 use shardwright_graph::{Mesh, Shape};
 
-use crate::{Extensions, Kernels, ModelOptions, Pin, Rules, Watch};
+use crate::{Extensions, Kernels, ModelOptions, Pin, Rules, Trips, Watch};
 
 /// Where a program runs and how it is split. Each field is the command-line option of the same name.
 #[derive(Args, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -121,6 +121,11 @@ pub struct Options {
     #[serde(default)]
     pub kernels: Option<Kernels>,
 
+    /// How often loops without a known count run: all of them, or one by its place, as in `model.py:40=100`
+    #[arg(long, value_name = "[PLACE=]N,...", value_delimiter = ',', help_heading = "Program")]
+    #[serde(default)]
+    pub trips: Vec<Trips>,
+
     /// Rewrites, sharding rules, costs and strategies in Rust. It is no command-line option.
     #[arg(skip)]
     #[serde(skip)]
@@ -193,6 +198,7 @@ impl Options {
             explain_rewrites: self.explain_rewrites || saved.explain_rewrites,
             model: self.model.over(&saved.model, is_same_cluster),
             kernels: self.kernels.as_ref().or(saved.kernels.as_ref()).cloned(),
+            trips: if self.trips.is_empty() { saved } else { self }.trips.clone(),
             extensions: self.extensions.clone(),
             watch: self.watch.clone(),
         }

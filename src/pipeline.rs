@@ -150,11 +150,15 @@ impl<'a> Pipeline<'a> {
         let options = Saved::options_under(saved, given);
         let default_chip = if saved.is_some() { DEFAULT_CHIP } else { default_chip };
         let known = saved.filter(|_| given.cluster.is_none()).map(|saved| &saved.cluster);
-        crate::calls::describe(&mut input, &options)?;
+        let describe = |module: &mut Module| {
+            crate::calls::describe(module, &options).and_then(|()| crate::trips::state(module, &options.trips))
+        };
         if input.replicate().is_some() {
+            describe(&mut input)?;
             return Self::start_partitioned(input, options, default_chip, known);
         }
         let mut module = rewrite::lift_variables(rewrite::inline(input)?)?;
+        describe(&mut module)?;
         if step.is_none() {
             crate::composites::fuse(&mut module, &options);
         }
@@ -193,9 +197,15 @@ impl<'a> Pipeline<'a> {
     ) -> Result<Self, Cause> {
         let Options { cluster, slices, memory, slow, set, all_chips, devices, no_placement, .. } = options.clone();
         let (kernels, extensions) = (options.kernels.clone(), options.extensions.clone());
-        let bare = Options { strategy: options.strategy, kernels, extensions, ..Options::default() };
+        let bare = Options {
+            strategy: options.strategy,
+            kernels,
+            extensions,
+            trips: options.trips.clone(),
+            ..Options::default()
+        };
         if options != (Options { cluster, slices, memory, slow, set, all_chips, devices, no_placement, ..bare }) {
-            let option = "an option other than --cluster, --slices, --memory, --slow, --set, --all-chips, --kernels and --devices";
+            let option = "an option other than --cluster, --slices, --memory, --slow, --set, --all-chips, --kernels, --trips and --devices";
             return Err(Cause::Inapplicable { option, only: "to a program that is not partitioned yet" });
         }
         partitioner::check_channels(&module)?;

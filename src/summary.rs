@@ -298,7 +298,8 @@ impl Summary {
         let [matrix, vector, memory, communication] =
             [matrix_seconds, vector_seconds, memory_seconds, communication_seconds]
                 .map(|part| percent(part, self.step_seconds));
-        let caveat = if self.uncosted.is_empty() { "" } else { ", without what is uncosted" };
+        let caveat = if self.uncosted.is_empty() { "" } else { ", a lower bound without what is uncosted" };
+        let host = if self.host_memory_bytes > 0 { " and the host" } else { "" };
         let bubble = match self.regions.len() {
             0 => String::new(),
             _ => format!(", bubble {}", percent(bubble_seconds, self.step_seconds)),
@@ -306,7 +307,7 @@ impl Summary {
         vec![
             format!("{}{caveat}", seconds(self.step_seconds)),
             format!(
-                "matrix unit {matrix}, vector unit {vector}, waiting for memory {memory}, for collectives {communication}{bubble}"
+                "matrix unit {matrix}, vector unit {vector}, waiting for memory {memory}, for collectives{host} {communication}{bubble}"
             ),
         ]
     }

@@ -261,6 +261,11 @@ impl Region {
         &mut self.graph[node].origin
     }
 
+    /// Gives a node other attributes.
+    pub fn set_attributes(&mut self, node: NodeId, attributes: Attributes) {
+        self.graph[node].attributes = attributes;
+    }
+
     /// Gives a node another op with the same operands, results and effects.
     pub fn set_op(&mut self, node: NodeId, op: Op) {
         self.graph[node].op = op;

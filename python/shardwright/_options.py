@@ -35,6 +35,7 @@ class Options(TypedDict, total=False):
     rules: Path
     explain_rewrites: bool
     kernels: Path
+    trips: int | str | Mapping[str, int]
     dynamic_size: int
     shape: str | Mapping[str, Sequence[int]]
     grad: bool | str | Sequence[str]

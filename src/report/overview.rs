@@ -68,7 +68,7 @@ fn warnings(summary: &Summary) -> Vec<String> {
     if !summary.uncosted.is_empty() {
         let shown = summary.uncosted.iter().take(UNCOSTED_SHOWN).cloned();
         let shown: Vec<_> = shown.chain(and_more(summary.uncosted.len(), UNCOSTED_SHOWN)).collect();
-        warnings.push(format!("the figures leave out what is uncosted: {}", shown.join(", ")));
+        warnings.push(format!("the time is a lower bound, without what is uncosted: {}", shown.join(", ")));
     }
     warnings
 }

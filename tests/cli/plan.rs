@@ -93,7 +93,7 @@ fn unknown_costs_are_named() {
     <stdin> on ideal:1 (1 device)
 
     Mesh      one device
-    Step      0.00 ns, without what is uncosted
+    Step      0.00 ns, a lower bound without what is uncosted
               matrix unit 0%, vector unit 0%, waiting for memory 100%, for collectives 0%
     Busy      dma 100%
     Critical  100% (0.00 ns) mystery at line 2

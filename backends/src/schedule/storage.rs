@@ -5,7 +5,7 @@
 //! that read it, so any order of the tasks that keeps their dependences computes the same.
 
 use cranelift_entity::SecondaryMap;
-use shardwright_graph::analysis::{Group, GroupKind, Schedule, is_invariant};
+use shardwright_graph::analysis::{Group, GroupKind, Schedule, is_invariant, stated_trips};
 use shardwright_graph::{MemorySpace, Op, Origin, Region, Value};
 use shardwright_simulator::{KernelId, SimulateError, Unit};
 use smallvec::SmallVec;
@@ -221,12 +221,13 @@ impl Planner<'_, '_> {
             let writable: Vec<_> = (0..outputs.len()).map(|at| !is_invariant(node, at)).collect();
             let destination = |at| if writable[at] { Destination::Parameter(at) } else { Destination::Anywhere };
             let boundary = Boundary { destinations: (0..outputs.len()).map(destination).collect(), writable };
+            let trips = group.counted.map(|counted| counted.trips).or_else(|| stated_trips(node));
             // The sequencer counts a counted loop by itself.
             if group.counted.is_none() {
-                plans.push((plan_region(0, &Boundary::default())?, 2));
+                plans.push((plan_region(0, &Boundary::default())?, trips.unwrap_or(1) + 1));
             }
-            plans.push((plan_region(1, &boundary)?, group.counted.map_or(1, |counted| counted.trips)));
-            if group.counted.is_none() {
+            plans.push((plan_region(1, &boundary)?, trips.unwrap_or(1)));
+            if trips.is_none() {
                 self.library.note_uncosted(self.region, group);
             }
         } else {

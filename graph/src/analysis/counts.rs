@@ -5,7 +5,7 @@
 
 use std::collections::BTreeSet;
 
-use super::loops::counted_loop_in;
+use super::loops::{counted_loop_in, stated_trips};
 use super::role::is_uncosted;
 use super::scope::Scope;
 use super::{Work, matrix_flops};
@@ -63,7 +63,8 @@ impl<'a> Counts<'a> {
                 }
                 Op::Collective(collective) => self.add_collective(scope, node, **collective, times),
                 Op::While => {
-                    let trips = counted_loop_in(scope, node).map(|counted| counted.trips);
+                    let trips =
+                        counted_loop_in(scope, node).map(|counted| counted.trips).or_else(|| stated_trips(node));
                     self.uncosted.extend(trips.is_none().then_some(node));
                     let trips = trips.unwrap_or(1);
                     for (inner, runs) in node.regions.iter().zip([trips.saturating_add(1), trips]) {

@@ -1,7 +1,10 @@
 //! Loops that run a fixed number of times.
 
 use super::scope::{Scope, holds, is_invariant, source};
-use crate::{BinaryOp, Comparison, Node, Op, Region};
+use crate::{Attributes, BinaryOp, Comparison, Name, Node, Op, Region};
+
+/// The attribute of a loop that says how often it is taken to run. It only weighs costs.
+const STATED_TRIPS: &str = "shardwright.trips";
 
 /// A loop whose counter goes from a constant, by a constant step, to a constant bound.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,6 +22,23 @@ pub struct CountedLoop {
 /// The number of times that the body of `node` runs, if it is a counted loop.
 pub fn trip_count(region: &Region, node: &Node) -> Option<u64> {
     counted_loop(region, node).map(|counted| counted.trips)
+}
+
+/// The number of times that costs count the body of `node`, if it is a counted loop or has a stated count.
+pub fn expected_trips(region: &Region, node: &Node) -> Option<u64> {
+    trip_count(region, node).or_else(|| stated_trips(node))
+}
+
+/// The count that a user gave the loop `node`.
+pub fn stated_trips(node: &Node) -> Option<u64> {
+    let (_, text) = node.attributes.iter().find(|(key, _)| key.as_str() == STATED_TRIPS)?;
+    text.as_str().split(':').next()?.trim().parse::<u32>().ok().map(u64::from)
+}
+
+/// The `attributes` of a loop, with `trips` as its stated count.
+pub fn with_stated_trips(attributes: Attributes, trips: u64) -> Attributes {
+    let others = attributes.iter().copied().filter(|(key, _)| key.as_str() != STATED_TRIPS);
+    others.chain([(Name::new(STATED_TRIPS), Name::new(&trips.to_string()))]).collect()
 }
 
 /// The counter of `node`, if it is a loop that has one. The bound and the step may be constants inside the loop,

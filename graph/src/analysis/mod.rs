@@ -34,7 +34,7 @@ mod work;
 pub use buffers::{Buffer, MemoryKind};
 pub use counts::{CollectiveCount, Counts, count};
 pub use flow::{UNCUTTABLE, sink_side};
-pub use loops::{CountedLoop, counted_loop, trip_count};
+pub use loops::{CountedLoop, counted_loop, expected_trips, stated_trips, trip_count, with_stated_trips};
 pub use memory::{
     LiveValue, MemoryProfile, MemoryUse, device_donations, donated_slots, inner_buffers, memory_profile,
     program_buffers,

@@ -4,7 +4,7 @@ use cranelift_entity::EntityRef;
 
 use super::GroupKind;
 use crate::attention::Fused;
-use crate::{Combiner, MemorySpace, Node, Op, Region, Value};
+use crate::{Combiner, CustomCall, MemorySpace, Node, Op, Region, Value};
 
 /// The kind of kernel that `node` would be by itself, or `None` if it needs none.
 pub(super) fn kind_of(region: &Region, node: &Node) -> Option<GroupKind> {
@@ -34,6 +34,7 @@ pub(super) fn kind_of(region: &Region, node: &Node) -> Option<GroupKind> {
             return Some(GroupKind::Control);
         }
         Op::Transfer(_) => GroupKind::Transfer,
+        Op::CustomCall(call) if call.cost.is_none() && is_debug_callback(call) => GroupKind::Transfer,
         _ => GroupKind::Other,
     };
     let on_host = |value: Value| region[value].placement.memory == MemorySpace::Host;
@@ -70,10 +71,15 @@ pub fn updated_operands(node: &Node) -> &[Value] {
 /// Whether nothing says what `op` costs. A debug callback costs only its transfer.
 pub fn is_uncosted(op: &Op) -> bool {
     match op {
-        Op::CustomCall(call) => call.cost.is_none() && !call.target.ends_with("_callback"),
+        Op::CustomCall(call) => call.cost.is_none() && !is_debug_callback(call),
         Op::Call(_) | Op::Opaque(_) => true,
         _ => false,
     }
+}
+
+/// A callback without effects is there for what it computes, which takes an unknown time.
+fn is_debug_callback(call: &CustomCall) -> bool {
+    call.has_side_effect && call.target.ends_with("_callback")
 }
 
 pub(super) fn total_bytes(region: &Region, values: impl IntoIterator<Item = Value>) -> u64 {

@@ -116,7 +116,7 @@ impl Pass {
     }
 
     /// Gradients compute the scores again.
-    fn flops_per_score(self, head_size: f64, value_size: f64) -> f64 {
+    pub fn flops_per_score(self, head_size: f64, value_size: f64) -> f64 {
         2.0 * match self {
             Self::Forward => head_size + value_size,
             Self::QueryGradient => 2.0 * head_size + value_size,

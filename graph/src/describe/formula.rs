@@ -27,6 +27,12 @@ impl Formula {
     }
 }
 
+impl From<f64> for Formula {
+    fn from(number: f64) -> Self {
+        Self(vec![(number, Vec::new())])
+    }
+}
+
 impl FromStr for Formula {
     type Err = DescribeError;
 

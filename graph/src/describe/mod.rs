@@ -17,6 +17,8 @@ pub struct Description {
     pub rule: Option<RulePattern>,
     /// Two for each multiply-add on the matrix units.
     pub flops: Option<Formula>,
+    /// Simple operations, each on one element.
+    pub vector_ops: Option<Formula>,
     /// Operations such as `exp`.
     pub transcendentals: Option<Formula>,
     /// The bytes read and written. By default, those of the operands and results.
@@ -67,6 +69,7 @@ impl Description {
         let amount = |formula: &Option<Formula>| formula.as_ref().map(|formula| formula.amount(number)).transpose();
         let cost = CallCost {
             flops: amount(&self.flops)?,
+            vector_ops: amount(&self.vector_ops)?,
             transcendentals: amount(&self.transcendentals)?,
             bytes: amount(&self.bytes)?,
             seconds: amount(&self.seconds)?,

@@ -11,6 +11,8 @@ use crate::{CustomCall, List, Precision, RuleData, Type};
 pub struct CallCost {
     /// Two for each multiply-add on the matrix units, which run at the element type of the largest operand.
     pub flops: Option<Amount>,
+    /// Simple operations, each on one element.
+    pub vector_ops: Option<Amount>,
     /// Operations such as `exp`, each on one element.
     pub transcendentals: Option<Amount>,
     /// The bytes read and written. By default, those of the operands and results.
@@ -54,7 +56,7 @@ impl CustomCall {
         Some(Work {
             matrix_flops: at(cost.flops).unwrap_or(0.0),
             matrix_operands: cost.flops.and(largest).map(|ty| (ty.element(), Precision::Default)),
-            vector_ops: 0.0,
+            vector_ops: at(cost.vector_ops).unwrap_or(0.0),
             transcendentals: at(cost.transcendentals).unwrap_or(0.0),
             bytes_read: moved.saturating_sub(written),
             bytes_written: written.min(moved),

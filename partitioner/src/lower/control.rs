@@ -27,7 +27,7 @@ impl<'a> Scope<'a, '_> {
     pub fn lower_while(&mut self, id: NodeId) {
         let (node, facts) = (&self.source[id], self.node_facts(id));
         let (carried, room) = (node.results.len(), self.context.room);
-        let trips = analysis::trip_count(self.source, node).unwrap_or(ASSUMED_TRIPS).max(1);
+        let trips = analysis::expected_trips(self.source, node).unwrap_or(ASSUMED_TRIPS).max(1);
         let (shardings, parameters) = (self.context.shardings, node.regions[1].parameters());
         let searched =
             |at: usize| shardings.searched.as_ref().map(|_| shardings.layouts[facts.regions[1].tensor(parameters[at])]);

@@ -5,7 +5,7 @@
 //! forward values only go up and backward values only come down.
 
 use cranelift_entity::SecondaryMap;
-use shardwright_graph::analysis::{Work, count, matrix_flops, trip_count};
+use shardwright_graph::analysis::{Work, count, expected_trips, matrix_flops};
 use shardwright_graph::attention::Fused;
 use shardwright_graph::{Located, Node, Op, Region, Value};
 
@@ -203,7 +203,7 @@ fn all_matrix_flops(region: &Region, node: &Node) -> f64 {
         return Work::of_op(region, node).matrix_flops;
     }
     let inner: f64 = node.regions.iter().map(count).map(|counts| counts.matmul_flops + counts.kernel_flops).sum();
-    matrix_flops(region, node) + inner * trip_count(region, node).unwrap_or(1) as f64
+    matrix_flops(region, node) + inner * expected_trips(region, node).unwrap_or(1) as f64
 }
 
 /// For each node, whether a loss depends on it. Any answer that holds the operands of its nodes gives right results.

@@ -5,7 +5,7 @@
 
 use cranelift_entity::{EntityRef, SecondaryMap};
 use shardwright_cluster::Cluster;
-use shardwright_graph::analysis::{Work, trip_count};
+use shardwright_graph::analysis::{Work, expected_trips};
 use shardwright_graph::*;
 
 use super::cut::Problem;
@@ -58,7 +58,7 @@ fn seconds(region: &Region, node: &Node, device: &Cluster) -> f64 {
     let inner = node.regions.iter().map(|inner| inner.nodes().map(|(_, node)| seconds(inner, node, device)).sum());
     match node.op {
         Op::Parameter | Op::Constant(_) | Op::Broadcast(_) | Op::Reshape | Op::ShardingConstraint => 0.0,
-        Op::While => trip_count(region, node).unwrap_or(1) as f64 * inner.sum::<f64>(),
+        Op::While => expected_trips(region, node).unwrap_or(1) as f64 * inner.sum::<f64>(),
         Op::Composite(composite) if composite.rule.is_none() => inner.sum(),
         Op::Case => inner.fold(0.0, f64::max),
         _ => device.roofline_seconds(&Work::of_op(region, node)),
