@@ -126,6 +126,11 @@ pub struct Options {
     #[serde(default)]
     pub trips: Vec<Trips>,
 
+    /// The tokens of the busiest device's experts over the mean, as far as its buffers have room [default: 1]
+    #[arg(long, value_name = "FACTOR", value_parser = parse_imbalance, help_heading = "Program")]
+    #[serde(default)]
+    pub imbalance: Option<f64>,
+
     /// Rewrites, sharding rules, costs and strategies in Rust. It is no command-line option.
     #[arg(skip)]
     #[serde(skip)]
@@ -199,6 +204,7 @@ impl Options {
             model: self.model.over(&saved.model, is_same_cluster),
             kernels: self.kernels.as_ref().or(saved.kernels.as_ref()).cloned(),
             trips: if self.trips.is_empty() { saved } else { self }.trips.clone(),
+            imbalance: self.imbalance.or(saved.imbalance),
             extensions: self.extensions.clone(),
             watch: self.watch.clone(),
         }
@@ -208,6 +214,11 @@ impl Options {
     pub(crate) fn searches(&self) -> bool {
         self.strategy.unwrap_or_default() == Strategy::Search
     }
+}
+
+fn parse_imbalance(text: &str) -> Result<f64, SyntaxError> {
+    let factor = text.trim().parse().ok().filter(|factor: &f64| factor.is_finite() && *factor >= 1.0);
+    factor.ok_or_else(|| SyntaxError("the busiest device's load over the mean is a number of at least 1".into()))
 }
 
 /// Reads a mesh such as `data=8,model=4`.

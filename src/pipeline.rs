@@ -182,6 +182,7 @@ impl<'a> Pipeline<'a> {
         let module = if options.model.stages() > 1 { module } else { placement::place(module, &cluster, &options)? };
         let mut module = replicas::wrap(replicas, module, &options)?;
         module.mesh = target::assign(module.mesh, &options.devices)?;
+        graph::analysis::balance_experts(&mut module, options.imbalance.unwrap_or(1.0));
         let cluster = cluster.with_device_order(module.mesh.device_ids);
         // A cluster file may have changed under its name.
         let saved = saved.filter(|saved| saved.options == options && saved.cluster.to_toml() == cluster.to_toml());
@@ -199,19 +200,21 @@ impl<'a> Pipeline<'a> {
         let (kernels, extensions) = (options.kernels.clone(), options.extensions.clone());
         let bare = Options {
             strategy: options.strategy,
+            imbalance: options.imbalance,
             kernels,
             extensions,
             trips: options.trips.clone(),
             ..Options::default()
         };
         if options != (Options { cluster, slices, memory, slow, set, all_chips, devices, no_placement, ..bare }) {
-            let option = "an option other than --cluster, --slices, --memory, --slow, --set, --all-chips, --kernels, --trips and --devices";
+            let option = "an option other than --cluster, --slices, --memory, --slow, --set, --all-chips, --imbalance, --kernels, --trips and --devices";
             return Err(Cause::Inapplicable { option, only: "to a program that is not partitioned yet" });
         }
         partitioner::check_channels(&module)?;
         let own = Options { mesh: Some(module.mesh), ..options.clone() };
         let (mesh, cluster) = target::settle(module.mesh, 1, &own, default_chip, known)?;
         module.mesh = target::assign(mesh, &options.devices)?;
+        graph::analysis::balance_experts(&mut module, options.imbalance.unwrap_or(1.0));
         let cluster = options.extensions.price(cluster).with_device_order(module.mesh.device_ids);
         Ok(Self::new(module, cluster, options))
     }

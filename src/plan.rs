@@ -283,12 +283,12 @@ pub(crate) fn describe_groups(mesh: &Mesh, groups: Groups) -> String {
 pub(crate) fn collectives(mesh: &Mesh, timed: &[CollectiveTime]) -> Vec<CollectiveSummary> {
     let mut rows: Vec<CollectiveSummary> = Vec::new();
     let mut row_numbers = FxHashMap::default();
-    for &CollectiveTime { collective, origin, operand_bytes, runs, seconds, exposed_seconds } in timed {
+    for &CollectiveTime { op, collective, origin, operand_bytes, runs, seconds, exposed_seconds } in timed {
         let user_line = origin.source.map(|_| place_key(origin)).filter(|(file, _)| file.is_some());
-        let key = (collective.kind.name(), collective.groups, user_line, origin.reason, operand_bytes);
+        let key = (op, collective.groups, user_line, origin.reason, operand_bytes);
         let number = *row_numbers.entry(key).or_insert_with(|| {
             rows.push(CollectiveSummary {
-                kind: collective.kind.name(),
+                kind: op,
                 over: describe_groups(mesh, collective.groups),
                 source: place(origin),
                 line: origin.line,

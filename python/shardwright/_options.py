@@ -36,6 +36,7 @@ class Options(TypedDict, total=False):
     explain_rewrites: bool
     kernels: Path
     trips: int | str | Mapping[str, int]
+    imbalance: float
     dynamic_size: int
     shape: str | Mapping[str, Sequence[int]]
     grad: bool | str | Sequence[str]

@@ -82,6 +82,8 @@ pub struct TimeSplit {
 /// One collective of the program, summed over all the times that it runs.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct CollectiveTime {
+    /// The name of its op.
+    pub op: &'static str,
     /// What is exchanged, and by whom.
     pub collective: Collective,
     /// Where it came from, and why.

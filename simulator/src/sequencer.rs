@@ -168,7 +168,7 @@ impl Sequencer<'_> {
             let Exchange { collective, operand_bytes, ref launch } = program.exchanges[id];
             let (seconds, exposed_seconds) = (seconds(time.cycles) * runs as f64, seconds(totals.exposed[id]));
             let (collective, origin) = (collective?, launch.origin);
-            Some(CollectiveTime { collective, origin, operand_bytes, runs, seconds, exposed_seconds })
+            Some(CollectiveTime { op: launch.op, collective, origin, operand_bytes, runs, seconds, exposed_seconds })
         });
         Report {
             step_seconds: seconds(self.clock.now),

@@ -222,7 +222,9 @@ impl Split<'_> {
         let mut block = Block::default();
         for matrix in matrices {
             let rows = if matrix.is_routed { visits } else { tokens };
-            self.add_product(&mut block, step, matrix, rows);
+            // Room that no token fills takes memory, but no time.
+            let top_k = layer.experts.filter(|_| matrix.is_routed).map_or(1, |experts| experts.top_k);
+            self.add_product(&mut block, step, matrix, tokens * top_k as f64);
             if !matches!(matrix.gives, OutProj | MlpOut) {
                 let width = matrix.sides[usize::from(matrix.sides[0] == model.embed as f64)];
                 block.values[matrix.gives as usize] += rows * width * self.narrow;

@@ -4,6 +4,7 @@ mod budgets;
 mod clusters;
 mod compile;
 mod errors;
+mod experts;
 mod explain;
 mod files;
 mod grad;

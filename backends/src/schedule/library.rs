@@ -5,8 +5,8 @@ use std::sync::Arc;
 use cranelift_entity::PrimaryMap;
 use rustc_hash::FxHashMap;
 use shardwright_cluster::{ChipKind, Cluster};
-use shardwright_graph::analysis::{Group, GroupKind, Work, is_uncosted};
-use shardwright_graph::{Builder, Collective, Literal, MemorySpace, Node, Op, Region, Type, Value, ValueList};
+use shardwright_graph::analysis::{Group, GroupKind, Work, as_all_to_all, is_uncosted};
+use shardwright_graph::{Builder, Collective, Literal, MemorySpace, Op, Region, Type, Value, ValueList};
 use shardwright_simulator::{
     Computation, HOST_ADDRESSES, Kernel, KernelId, KernelTime, Machine, Operation, Program, SimulateError, Uncosted,
     Unit, padded_bytes,
@@ -182,14 +182,26 @@ impl<'a> Library<'a> {
         })
     }
 
-    /// The kernel for `node`, which is `collective`.
-    pub(super) fn collective(&mut self, region: &Region, node: &Node, collective: Collective) -> KernelId {
-        let (operands, results) = (region.types(&node.operands), region.result_types(node));
+    /// The kernel for `group`, which is a collective, with what it exchanges and the bytes of its operands.
+    pub(super) fn collective(&mut self, region: &Region, group: &Group) -> (KernelId, Collective, u64) {
+        let node = &region[group.anchor];
+        let Op::Collective(collective) = node.op else { return self.ragged_exchange(region, group) };
+        let (collective, operands, results) = (*collective, region.types(&node.operands), region.result_types(node));
         let computation = node.regions.first().and_then(|combiner| self.computation(|| combiner.clone()));
         let known = self.collectives.entry((collective, [&*operands, &*results].concat(), computation.clone()));
-        *known.or_insert_with(|| {
+        let kernel = *known.or_insert_with(|| {
             self.program.kernels.push(Kernel { computation, ..self.target.collective(collective, &operands, &results) })
-        })
+        });
+        (kernel, collective, operands.iter().map(|ty| ty.bytes()).sum())
+    }
+
+    /// Its sizes are data, so it has the instructions of an all-to-all of its load, and a computation for its results.
+    fn ragged_exchange(&mut self, region: &Region, group: &Group) -> (KernelId, Collective, u64) {
+        let (collective, sent) = as_all_to_all(region, &region[group.anchor]).expect("any other collective is ragged");
+        let arguments = group.inputs.iter().chain(&group.outputs).map(|&value| region.ty(value)).collect();
+        let computation = self.computation(|| extract(region, group));
+        let kernel = Kernel { arguments, computation, ..self.target.collective(collective, &[sent], &[sent]) };
+        (self.intern(kernel), collective, sent.bytes())
     }
 
     /// The types of the arguments of `kernel`.

@@ -139,7 +139,7 @@ impl Planner<'_, '_> {
         if group.kind == GroupKind::View && !matches!(node.op, Op::OptimizationBarrier | Op::AfterAll) {
             return Ok(());
         }
-        let is_collective = group.kind == GroupKind::Collective;
+        let is_collective = matches!(node.op, Op::Collective(_));
         let inputs = if is_collective { &node.operands } else { &group.inputs };
         let outputs = if is_collective || !node.regions.is_empty() && group.kind == GroupKind::Control {
             node.results.iter().collect()
@@ -174,22 +174,20 @@ impl Planner<'_, '_> {
         if node.has_effects() {
             task.after.extend(self.last_effect.replace(self.plan.graph.tasks.next_key()));
         }
-        let action = match (group.kind, &node.op) {
-            (GroupKind::View, _) => Action::Barrier,
-            (GroupKind::Control, _) => self.regions(group, &mut task)?,
-            (_, Op::Collective(collective)) => {
-                let operands = region.types(inputs);
-                let kernel = self.library.collective(region, node, **collective);
+        let action = match group.kind {
+            GroupKind::View => Action::Barrier,
+            GroupKind::Control => self.regions(group, &mut task)?,
+            GroupKind::Collective => {
+                let (kernel, collective, bytes) = self.library.collective(region, group);
                 let link = |unit| if let Unit::Link(dimension) = unit { 1 << dimension } else { 0 };
                 task.links = Some(self.library.time(kernel)?.links().map(|(unit, ..)| link(unit)).sum());
-                task.holds_core = self.library.cluster.holds_core(collective);
-                let collective = Some((**collective, operands.iter().map(|ty| ty.bytes()).sum()));
+                task.holds_core = self.library.cluster.holds_core(&collective);
                 Action::Launch {
                     kernel,
                     arguments: [&*reads, &*writes].concat().into(),
                     op: node.op.name(),
                     origin: node.origin,
-                    collective,
+                    collective: Some((collective, bytes)),
                 }
             }
             _ => {

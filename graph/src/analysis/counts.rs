@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 use super::loops::{counted_loop_in, stated_trips};
 use super::role::is_uncosted;
 use super::scope::Scope;
-use super::{Work, matrix_flops};
+use super::{Work, as_all_to_all, matrix_flops};
 use crate::attention::Fused;
 use crate::{Collective, CollectiveKind, Groups, Node, Op, Region, Shape};
 
@@ -61,7 +61,13 @@ impl<'a> Counts<'a> {
                 Op::CustomCall(_) if let Some(work) = Work::stated(region, node) => {
                     self.kernel_flops += times as f64 * work.matrix_flops;
                 }
-                Op::Collective(collective) => self.add_collective(scope, node, **collective, times),
+                Op::CustomCall(_) if let Some((collective, sent)) = as_all_to_all(region, node) => {
+                    self.add_collective(scope, node, collective, sent.bytes(), times);
+                }
+                Op::Collective(collective) => {
+                    let operand_bytes = super::role::total_bytes(region, node.operands.iter().copied());
+                    self.add_collective(scope, node, **collective, operand_bytes, times);
+                }
                 Op::While => {
                     let trips =
                         counted_loop_in(scope, node).map(|counted| counted.trips).or_else(|| stated_trips(node));
@@ -102,8 +108,14 @@ impl<'a> Counts<'a> {
         self.collectives.append(&mut costliest.collectives);
     }
 
-    fn add_collective(&mut self, scope: &Scope, node: &'a Node, collective: Collective, times: u64) {
-        let operand_bytes = super::role::total_bytes(scope.region, node.operands.iter().copied());
+    fn add_collective(
+        &mut self,
+        scope: &Scope,
+        node: &'a Node,
+        collective: Collective,
+        operand_bytes: u64,
+        times: u64,
+    ) {
         let mut sent = collective.kind.bytes_sent(collective.groups.size(), operand_bytes);
         if let CollectiveKind::AllReduce(_) = collective.kind {
             // Compilers turn it into a reduce-scatter over the pieces and an all-reduce of one, which saves the gather.

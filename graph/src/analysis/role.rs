@@ -23,6 +23,7 @@ pub(super) fn kind_of(region: &Region, node: &Node) -> Option<GroupKind> {
         Op::Reduce(..) | Op::ReduceWindow(..) => GroupKind::Reduce,
         Op::DynamicUpdateSlice | Op::Scatter(..) => GroupKind::Update,
         Op::Collective(_) => return Some(GroupKind::Collective),
+        Op::CustomCall(call) if call.exchange.is_some() => return Some(GroupKind::Collective),
         Op::Composite(_) if Fused::of(region, node).is_some() => GroupKind::Other,
         Op::While
         | Op::Case
@@ -71,7 +72,7 @@ pub fn updated_operands(node: &Node) -> &[Value] {
 /// Whether nothing says what `op` costs. A debug callback costs only its transfer.
 pub fn is_uncosted(op: &Op) -> bool {
     match op {
-        Op::CustomCall(call) => call.cost.is_none() && !is_debug_callback(call),
+        Op::CustomCall(call) => call.cost.is_none() && call.exchange.is_none() && !is_debug_callback(call),
         Op::Call(_) | Op::Opaque(_) => true,
         _ => false,
     }

@@ -7,7 +7,7 @@ use super::fusion::{Fusion, fuse};
 use super::loops::counted_loop_in;
 use super::role::{returned, updated_operands};
 use super::scope::Scope;
-use super::work::{bytes_written, share_read};
+use super::work::{bytes_written, part_of, share_read, share_written};
 use super::{CountedLoop, Work, op_order};
 use crate::{CollectiveKind, Node, NodeId, Op, Region, Value, ValueList};
 
@@ -180,18 +180,23 @@ impl Describer<'_> {
         let nodes: SmallVec<[NodeId; 4]> = fusion.members.iter().rev().map(|&(id, _)| id).collect();
         let (mut inputs, mut outputs, mut work) = (ValueList::new(), ValueList::new(), Work::default());
         nodes.iter().for_each(|id| self.is_local[id.index()] = true);
+        let written = share_written(&region[anchor]);
         for (at, &(id, stores)) in fusion.members.iter().enumerate() {
             let node = &region[id];
             let mut share = 0.0f64;
             for result in node.results.iter().rev() {
                 share = share.max(self.shares[result.index()].take().unwrap_or(0.0));
                 if at == 0 || stores && self.is_stored[result.index()] {
-                    share = 1.0;
+                    share = written;
                     outputs.push(result);
                     let whole = node.results.len() == 1;
                     let bytes = if whole { bytes_written(region, node) } else { region.ty(result).bytes() };
-                    work.bytes_written = work.bytes_written.saturating_add(bytes);
+                    work.bytes_written = work.bytes_written.saturating_add(part_of(bytes, written));
                 }
+            }
+            // What a ragged product reads has its load in it already.
+            if id == anchor && written < 1.0 {
+                share = 1.0;
             }
             work.add_arithmetic(region, node, share);
             for (at, &operand) in node.operands.iter().enumerate().rev() {

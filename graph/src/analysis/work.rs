@@ -31,7 +31,8 @@ impl Work {
         }
         let read = |(at, &operand)| (region.ty(operand).bytes() as f64 * share_read(region, node, at)) as u64;
         let bytes_read = node.operands.iter().enumerate().map(read).fold(0, u64::saturating_add);
-        let mut work = Self { bytes_read, bytes_written: bytes_written(region, node), ..Self::default() };
+        let bytes_written = part_of(bytes_written(region, node), share_written(node));
+        let mut work = Self { bytes_read, bytes_written, ..Self::default() };
         work.add_arithmetic(region, node, 1.0);
         work
     }
@@ -104,13 +105,13 @@ impl Work {
 }
 
 /// Two for each multiply-add of `node`, if it is a matrix product or a convolution. Padding and the holes of a
-/// dilation count as work.
+/// dilation count as work. Of a ragged product's rows, only its load does.
 pub fn matrix_flops(region: &Region, node: &Node) -> f64 {
     let shape = |at: usize| region.ty(node.operands[at]).shape();
     let product = |shape: &[usize]| shape.iter().map(|&size| size as f64).product::<f64>();
-    let (dot, group_dim) = match &node.op {
-        Op::Dot(dot) => (**dot, None),
-        Op::RaggedDot(ragged) => (ragged.dot, ragged.group_dim),
+    let (dot, group_dim, share) = match &node.op {
+        Op::Dot(dot) => (**dot, None, 1.0),
+        Op::RaggedDot(ragged) => (ragged.dot, ragged.group_dim, ragged.load.share()),
         Op::Convolution(convolution) => {
             let per_result = convolution.kernel[1..].iter().map(|&dim| shape(1)[dim] as f64).product::<f64>();
             return 2.0 * product(region.ty(node.result()).shape()) * per_result;
@@ -118,7 +119,7 @@ pub fn matrix_flops(region: &Region, node: &Node) -> f64 {
         _ => return 0.0,
     };
     let columns = dot.free_dims(1, shape(1).len()).filter(|&dim| Some(dim) != group_dim);
-    2.0 * product(shape(0)) * columns.map(|dim| shape(1)[dim] as f64).product::<f64>()
+    2.0 * share * product(shape(0)) * columns.map(|dim| shape(1)[dim] as f64).product::<f64>()
 }
 
 /// Whether `op` is an elementwise function that takes a special unit or many instructions.
@@ -138,12 +139,26 @@ pub(super) fn share_read(region: &Region, node: &Node, at: usize) -> f64 {
     let elements = |value| region.ty(value).elements().max(1) as f64;
     let updated = updated_operands(node).len();
     let touched = match node.op {
+        Op::RaggedDot(ragged) if at == 0 || at == 1 && ragged.group_dim.is_none() => return ragged.load.share(),
         Op::DynamicUpdateSlice if at == 0 => 0.0,
         Op::Scatter(..) if at < updated => elements(node.operands[updated + 1]),
         _ if at == 0 && picks(&node.op) => elements(node.result()),
         _ => return 1.0,
     };
     (touched / elements(node.operands[at])).min(1.0)
+}
+
+/// The share of its result that `node` computes. A ragged product leaves out the rows past its groups.
+pub(super) fn share_written(node: &Node) -> f64 {
+    match node.op {
+        Op::RaggedDot(ragged) if !ragged.dot.contracting[0].contains(&ragged.ragged_dim) => ragged.load.share(),
+        _ => 1.0,
+    }
+}
+
+/// That `share` of `bytes`.
+pub(super) fn part_of(bytes: u64, share: f64) -> u64 {
+    if share < 1.0 { (bytes as f64 * share).round() as u64 } else { bytes }
 }
 
 /// The bytes that `node` writes if all of its results are stored, and updates are made in place.

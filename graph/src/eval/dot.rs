@@ -34,7 +34,7 @@ pub fn dot(backend: &dyn Backend, dot: &Dot, lhs: &Tensor, rhs: &Tensor, ty: Typ
 /// One dot for each group. What lies past the last group is zero.
 pub fn ragged_dot(
     backend: &dyn Backend,
-    &RaggedDot { dot: within, ragged_dim, group_dim }: &RaggedDot,
+    &RaggedDot { dot: within, ragged_dim, group_dim, .. }: &RaggedDot,
     [lhs, rhs, sizes]: [&Tensor; 3],
     ty: Type,
 ) -> Result<Tensor, EvalError> {

@@ -56,6 +56,7 @@ pub use compare::{Mismatch, Tolerance, compare};
 pub use dot::Matrices;
 pub use random::random_inputs;
 pub use tensor::{Tensor, check_memory};
+pub(crate) use transfer::exchange_groups;
 
 use crate::{Attributes, ElementType, Located, Module, Op, Origin, Type};
 

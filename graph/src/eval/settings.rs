@@ -1,10 +1,16 @@
 //! The settings of ops whose attributes the IR keeps as text.
 
 use super::ops::Site;
+use crate::Attributes;
 
 /// The text from the value of `key` on, where `key` is an attribute or an entry of one that is a dictionary.
 pub fn text(site: &Site<'_>, key: &str) -> Option<&'static str> {
-    site.attributes.iter().find_map(|(name, text)| {
+    text_in(site.attributes, key)
+}
+
+/// Like [`text`], for the `attributes` of any op.
+pub fn text_in(attributes: Attributes, key: &str) -> Option<&'static str> {
+    attributes.iter().find_map(|(name, text)| {
         let text = text.as_str();
         let entry =
             |(at, _): (usize, &str)| text[at + 1..].trim_start().strip_prefix(key)?.trim_start().strip_prefix('=');

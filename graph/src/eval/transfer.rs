@@ -4,12 +4,12 @@ use super::channels::{Channels, Lane};
 use super::collective::running_groups;
 use super::movement::part;
 use super::ops::Site;
-use super::settings::{malformed, text};
+use super::settings::{malformed, text, text_in};
 use super::spread::Spread;
 use super::view::View;
 use super::{EvalError, Tensor};
 use crate::read::integer_rows;
-use crate::{Groups, Mesh, Transfer};
+use crate::{Attributes, Groups, Mesh, Transfer};
 
 /// Runs `transfer` on the devices at `running`, of a region whose devices are `members`. What goes to a host that is
 /// no region of the plan is dropped, and nothing comes from it.
@@ -69,8 +69,7 @@ pub fn ragged_all_to_all(
     let ([input, output, starts, sizes, places, _], &[ty]) = (operands, site.types) else {
         return Err(malformed(site));
     };
-    let listed = text(site, "replica_groups").and_then(integer_rows).and_then(|ids| positions(ids, mesh));
-    let groups = Groups::from_lists(&listed.ok_or_else(|| malformed(site))?, mesh.devices());
+    let groups = exchange_groups(site.attributes, mesh).ok_or_else(|| malformed(site))?;
     let (source, runs) = (input.on(0).ty(), sizes.on(0).ty().elements());
     let fits = output.on(0).ty() == ty
         && source.element() == ty.element()
@@ -96,6 +95,15 @@ pub fn ragged_all_to_all(
         }
     }
     Ok(vec![results.into_iter().collect()])
+}
+
+/// The groups that the `attributes` of a `ragged_all_to_all` name, if they are groups of devices of `mesh`.
+pub fn exchange_groups(attributes: Attributes, mesh: Mesh) -> Option<Groups> {
+    let listed = positions(integer_rows(text_in(attributes, "replica_groups")?)?, mesh)?;
+    let mut members = listed.concat();
+    members.sort_unstable();
+    let are_distinct = !members.is_empty() && members.windows(2).all(|pair| pair[0] != pair[1]);
+    are_distinct.then(|| Groups::from_lists(&listed, mesh.devices()))
 }
 
 /// The positions of each sender and its receiver, as StableHLO writes them or as JAX does: `"{{0,1},{1,2}}"`.

@@ -52,14 +52,21 @@ impl CustomCall {
         let [read, written] =
             [operands, results].map(|types| types.iter().map(|ty| ty.bytes()).fold(0, u64::saturating_add));
         let moved = at(cost.bytes).map_or(read.saturating_add(written), |bytes| bytes.round() as u64);
+        // A grouped matmul moves its stack of weights whole, however few rows it has.
+        let (share, stacks) = (self.load.share(), |types: &[Type]| {
+            types.iter().filter(|ty| ty.rank() == 3).map(|ty| ty.bytes()).fold(0, u64::saturating_add)
+        });
+        let live =
+            |bytes: u64, whole: u64| bytes.saturating_sub((bytes.saturating_sub(whole) as f64 * (1.0 - share)) as u64);
+        let at = |amount| at(amount).map(|figure| figure * share);
         let largest = operands.iter().max_by_key(|ty| ty.elements()).or(results.first());
         Some(Work {
             matrix_flops: at(cost.flops).unwrap_or(0.0),
             matrix_operands: cost.flops.and(largest).map(|ty| (ty.element(), Precision::Default)),
             vector_ops: at(cost.vector_ops).unwrap_or(0.0),
             transcendentals: at(cost.transcendentals).unwrap_or(0.0),
-            bytes_read: moved.saturating_sub(written),
-            bytes_written: written.min(moved),
+            bytes_read: live(moved.saturating_sub(written), stacks(operands)),
+            bytes_written: live(written.min(moved), stacks(results)),
             stated_seconds: at(cost.seconds),
         })
     }

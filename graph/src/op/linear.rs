@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use strum::{EnumString, IntoStaticStr};
 
-use crate::{Dims, Name, Shape, Window};
+use crate::{Dims, Load, Name, Shape, Window};
 
 /// How exactly an accelerator should multiply an operand.
 #[derive(
@@ -40,6 +40,15 @@ pub struct RaggedDot {
     pub ragged_dim: usize,
     /// The dimension of the right operand that has one entry per group.
     pub group_dim: Option<usize>,
+    /// The share of the ragged dimension that the groups cover. It is not printed.
+    pub load: Load,
+}
+
+impl RaggedDot {
+    /// A product whose groups cover all rows.
+    pub fn new(dot: Dot, ragged_dim: usize, group_dim: Option<usize>) -> Self {
+        Self { dot, ragged_dim, group_dim, load: Load::FULL }
+    }
 }
 
 /// A convolution. Each tensor's dimension numbers list two special dimensions, then the spatial ones.

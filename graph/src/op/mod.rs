@@ -8,6 +8,7 @@ mod cost;
 mod elementwise;
 mod indexing;
 mod linear;
+mod load;
 mod structure;
 
 pub use collective::{Collective, CollectiveKind, Groups};
@@ -15,6 +16,7 @@ pub use cost::{Amount, CallCost};
 pub use elementwise::{BinaryOp, Combiner, Comparison, UnaryOp};
 pub use indexing::{Indexing, PadDim, SliceDim, Window, WindowDim};
 pub use linear::{Convolution, Dot, FftKind, Precision, RaggedDot, TriangularSolve};
+pub use load::Load;
 pub use structure::{
     Composite, CustomCall, DeviceProgram, Flow, Manual, RngAlgorithm, RngDistribution, Target, Transfer,
 };

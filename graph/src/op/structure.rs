@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use strum::{EnumString, IntoStaticStr};
 
-use crate::{Axes, CallCost, DeviceSet, Intern, Layout, List, Name, Rule, Sharding};
+use crate::{Axes, CallCost, DeviceSet, Groups, Intern, Layout, List, Load, Name, Rule, Sharding};
 
 /// A named op with a decomposition.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
@@ -27,12 +27,16 @@ pub struct CustomCall {
     pub added_rule: Option<Rule>,
     /// What it costs, in the factors of its [`factor_rule`](Self::factor_rule). It is not printed.
     pub cost: Option<Intern<CallCost>>,
+    /// For a grouped matmul or a ragged exchange, the share of its rows that hold tokens. It is not printed.
+    pub load: Load,
+    /// For a ragged exchange, the groups that its attributes name. They are not printed from here.
+    pub exchange: Option<Groups>,
 }
 
 impl CustomCall {
     /// A call with only what its program says.
     pub fn new(target: Name, has_side_effect: bool, rule: Option<Rule>) -> Self {
-        Self { target, has_side_effect, rule, added_rule: None, cost: None }
+        Self { target, has_side_effect, rule, added_rule: None, cost: None, load: Load::FULL, exchange: None }
     }
 
     /// The rule that it is split by.

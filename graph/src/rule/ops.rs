@@ -248,7 +248,7 @@ fn product(draft: &mut Draft, dot: &Dot) {
 
 /// As a product, but the ragged dimension and the groups stay whole. Group sizes split with what indexes them.
 fn ragged_product(draft: &mut Draft, ragged: &RaggedDot) {
-    let RaggedDot { dot, ragged_dim, group_dim } = *ragged;
+    let RaggedDot { dot, ragged_dim, group_dim, .. } = *ragged;
     let is_summed = dot.contracting[0].contains(&ragged_dim);
     let alike: Shape = if is_summed { dot.contracting[0][..].into() } else { dot.free_dims(0, ragged_dim).collect() };
     let indexing: Shape = dot.batch[0].iter().copied().chain(alike).take(draft.shape(2).len() - 1).collect();

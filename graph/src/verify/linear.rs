@@ -13,7 +13,7 @@ pub(super) fn dot(site: Site, dot: &Dot) -> Check {
 
 pub(super) fn ragged_dot(site: Site, ragged: &RaggedDot) -> Check {
     let ([lhs, rhs, sizes], result) = site.plain()?;
-    let RaggedDot { dot, ragged_dim, group_dim } = *ragged;
+    let RaggedDot { dot, ragged_dim, group_dim, .. } = *ragged;
     paired_dimensions(&dot, lhs, rhs)?;
     product_elements(lhs, rhs, result)?;
     dimensions("the ragged dimension", &[&[ragged_dim]], lhs.rank())?;

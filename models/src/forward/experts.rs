@@ -41,7 +41,7 @@ impl Block<'_> {
         self.enter("layers/experts/dispatch");
         let [chosen, weights] = [chosen, weights].map(|each| self.b.reshape(each, &[groups, size * experts.top_k]));
         let (outputs, weights) = if split.shards.is_empty() {
-            (self.visit(tokens, chosen, split), weights)
+            (self.visit(tokens, chosen, split, Load::FULL), weights)
         } else {
             let (outputs, delivered) = self.visit_shards(experts, tokens, chosen, split);
             let zeros = self.b.fill_float(0.0, self.b.ty(weights));
@@ -98,7 +98,7 @@ impl Block<'_> {
             self.b.reshape(buffer, &merged[..rank])
         });
         let before = self.flops;
-        let outputs = self.visit(sent, wanted, Split { groups: rest, ..split });
+        let outputs = self.visit(sent, wanted, Split { groups: rest, ..split }, Load::balanced(even / room as f64));
         self.flops = before + (self.flops - before) * even / room as f64;
         let outputs = self.b.reshape(outputs, &[shards, groups, room, embed]);
         let outputs = self.b.transpose(outputs, &[1, 0, 2, 3]);
@@ -115,8 +115,9 @@ impl Block<'_> {
     }
 
     /// The output for each visit in `chosen`, which is `[groups, visits]` or `[shards, groups, visits]`. Each of
-    /// `tokens` makes as many visits, one after another. A visit to a number past the last expert gives zeros.
-    fn visit(&mut self, tokens: Value, chosen: Value, split: Split) -> Value {
+    /// `tokens` makes as many visits, one after another. A visit to a number past the last expert gives zeros, and
+    /// `load` is the share of the others.
+    fn visit(&mut self, tokens: Value, chosen: Value, split: Split, load: Load) -> Value {
         let along = self.shape(chosen).len() - 1;
         let leading = &[split.shards, split.groups][2 - along..];
         let layout = |last: Axes| Layout::new(leading.iter().copied().chain([Axes::NONE, last]));
@@ -133,24 +134,24 @@ impl Block<'_> {
         self.enter("layers/experts/up");
         let hidden = self.hidden([Part::ExpertGate, Part::ExpertUp], |block, part| {
             let matrices = block.weight(part);
-            let projected = block.ragged(sorted, matrices, sizes);
+            let projected = block.ragged(sorted, matrices, sizes, load);
             block.constrain_to(projected, layout(split.width))
         });
         self.enter("layers/experts/down");
-        let outputs = self.ragged(hidden, down, sizes);
+        let outputs = self.ragged(hidden, down, sizes, load);
         self.enter("layers/experts/combine");
         self.rows(outputs, ranks, along)
     }
 
     /// Each run of `rows`, whose lengths are `sizes`, times its expert's matrix.
-    fn ragged(&mut self, rows: Value, matrices: Value, sizes: Value) -> Value {
+    fn ragged(&mut self, rows: Value, matrices: Value, sizes: Value, load: Load) -> Value {
         let (shape, each) = (self.shape(rows), self.shape(matrices));
         let (last, batch) = (shape.len() - 1, shape.len() - 3);
         let matrices =
             self.b.reshape(matrices, &[&shape[..batch], &[self.shape(sizes)[last - 1]], &each[1..]].concat());
         let shards: Dims = (0..batch).collect();
         let dot = Dot { batch: [shards; 2], contracting: [[last].into(), [batch + 2].into()], ..Dot::default() };
-        let op = Op::RaggedDot(Intern::new(RaggedDot { dot, ragged_dim: last - 1, group_dim: Some(batch) }));
+        let op = Op::RaggedDot(Intern::new(RaggedDot { dot, ragged_dim: last - 1, group_dim: Some(batch), load }));
         let product = self.b.op(op, &[rows, matrices, sizes], self.b.ty(rows).with_size(last, each[1]));
         self.counted(product)
     }

@@ -6,7 +6,7 @@
 
 use shardwright_cluster::Cluster;
 use shardwright_graph::eval::{Devices, PerDevice, Task, Tensor, check_memory};
-use shardwright_graph::{Donation, Located, Origin, Region, Type};
+use shardwright_graph::{CollectiveKind, Donation, Located, Origin, Region, Type};
 
 use super::claims::Claims;
 use super::links::Links;
@@ -116,7 +116,9 @@ impl Sequencers<'_> {
 
     fn start(&mut self, id: ExchangeId, running: &[usize]) -> Result<(), ExecuteError> {
         let exchange = &self.program.exchanges[id];
-        match exchange.collective {
+        // An all-to-all has a computation only if it is ragged, and then its instructions just stand for its load.
+        let is_computed = self.program.kernels[exchange.launch.kernel].computation.is_some();
+        match exchange.collective.filter(|it| !(is_computed && matches!(it.kind, CollectiveKind::AllToAll { .. }))) {
             None => self.launch(&exchange.launch, running)?,
             Some(collective) => {
                 self.claims.check(&exchange.launch, true)?;

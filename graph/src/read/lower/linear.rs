@@ -20,7 +20,7 @@ pub(super) fn ragged_dot(d: &mut Draft) -> Parsed<Op> {
     let dot = product(d, "ragged_dot_dimension_numbers")?;
     match (&*d.attributes.dims("lhs_ragged_dimensions")?, &*d.attributes.dims("rhs_group_dimensions")?) {
         (&[ragged_dim], group @ ([] | [_])) => {
-            Ok(Op::RaggedDot(Intern::new(RaggedDot { dot, ragged_dim, group_dim: group.first().copied() })))
+            Ok(Op::RaggedDot(Intern::new(RaggedDot::new(dot, ragged_dim, group.first().copied()))))
         }
         _ => Err(invalid(d.at, "a ragged dot has one ragged dimension, and at most one group dimension")),
     }

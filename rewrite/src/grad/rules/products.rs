@@ -62,7 +62,8 @@ pub(super) fn dot(b: &mut Builder, site: &Site, dot: &Dot, ragged: Option<&Ragge
         None => b.op(Op::Dot(Intern::new(dot)), &[left.value, right.value], ty),
         Some(ragged) => {
             let ragged_dim = positions(left.labels, [ragged.ragged_dim])[0];
-            let ragged = RaggedDot { dot, ragged_dim, group_dim: positions(right.labels, [group]).first().copied() };
+            let ragged =
+                RaggedDot { dot, ragged_dim, group_dim: positions(right.labels, [group]).first().copied(), ..*ragged };
             b.op(Op::RaggedDot(Intern::new(ragged)), &[left.value, right.value, site.operands[2]], ty)
         }
     };

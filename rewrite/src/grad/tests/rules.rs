@@ -142,7 +142,7 @@ fn dots() {
     }
     let ragged = |shapes: &[&[usize]], dot, ragged_dim, group_dim, shape: &[usize]| {
         check(shapes, |b, x| {
-            let (sizes, op) = (integers(b, &[3], &[1, 0, 3]), Intern::new(RaggedDot { dot, ragged_dim, group_dim }));
+            let (sizes, op) = (integers(b, &[3], &[1, 0, 3]), Intern::new(RaggedDot::new(dot, ragged_dim, group_dim)));
             b.op(Op::RaggedDot(op), &[x[0], x[1], sizes], Type::new(shape, F64))
         })
     };
