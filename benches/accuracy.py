@@ -50,7 +50,7 @@ class Result:
 
     @property
     def op(self) -> str:
-        return self.row.get("op", "step")
+        return self.row.get("op", "step with experts" if self.row.get("experts") else "step")
 
     @property
     def is_fitted(self) -> bool:
@@ -91,7 +91,7 @@ TOPICS = (
     Topic(
         "steps",
         step_job,
-        lambda result: result.row["grade"] != "C" and bool(result.row["remat"]),
+        lambda result: result.row["grade"] != "C" and bool(result.row["remat"]) and not result.row["experts"],
         "Dense training steps",
         lambda result: (result.summary["model_flops"] / result.summary["devices"],),
         sum,

@@ -160,8 +160,8 @@ func.func @main(%a: {whole} {{sdy.sharding = #sdy.sharding{split}}})
 
 
 def step_job(row: Row) -> Job | None:
-    """A dense 16-bit training step. Where the source does not say, it has flash attention and recomputes nothing."""
-    is_described = row["mlp"] and not row["experts"] and "sliding-window" not in row["notes"]
+    """A 16-bit training step. Where the source does not say, it has flash attention and recomputes nothing."""
+    is_described = row["mlp"] and "sliding-window" not in row["notes"]
     if row["kind"] != "train" or row["dtype"] not in ("bf16", "f16") or row["chip"] == "h100-hbm2e" or not is_described:
         return None
     sizes = {
@@ -174,6 +174,9 @@ def step_job(row: Row) -> Job | None:
         "vocab_size": row["vocab"] or "51200",  # Megatron's
     }
     config = {"model_type": "llama" if row["mlp"] == "gated" else "nemotron"}
+    if row["experts"]:
+        config["model_type"] = "mixtral"
+        sizes |= {"num_local_experts": row["experts"], "num_experts_per_tok": row["top_k"]}
     kept = ",".join(sorted({"layer_input", *row["saved"].split(), *row["offloaded"].split()}))
     options = {
         "cluster": f"{row['chip']}:{row['topology'] or row['chips']}",
