@@ -31,9 +31,7 @@ fn a_partitioned_exchange_gives_the_results_of_a_plain_one() {
         let text = check(&format!("run experts.mlir --backend {backend}"));
         text.lines().filter(|line| line.contains("out0")).collect::<String>()
     });
-    assert_snapshot!(cpu, @r"
-    out0: tensor<i32> [0]
-    ");
+    assert_eq!(cpu, "out0: tensor<i32> [0]");
     assert_eq!([&reference, &tpu], [&cpu; 2]);
 }
 
