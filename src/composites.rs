@@ -105,6 +105,6 @@ pub(crate) fn fuse(module: &mut Module, options: &Options) {
     }
 }
 
-fn wants_flash(options: &Options) -> bool {
+pub(crate) fn wants_flash(options: &Options) -> bool {
     options.model.attention == Some(AttentionMethod::Flash)
 }

@@ -157,7 +157,10 @@ impl<'a> Pipeline<'a> {
             describe(&mut input)?;
             return Self::start_partitioned(input, options, default_chip, known);
         }
-        let mut module = rewrite::lift_variables(rewrite::inline(input)?)?;
+        // Attention is recognized from plain ops.
+        let keeps_composites = step.is_none() && !crate::composites::wants_flash(&options);
+        let inline = if keeps_composites { rewrite::inline_around_composites } else { rewrite::inline };
+        let mut module = rewrite::lift_variables(inline(input)?)?;
         describe(&mut module)?;
         if step.is_none() {
             crate::composites::fuse(&mut module, &options);

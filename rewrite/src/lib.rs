@@ -39,7 +39,7 @@ pub use egraph::{Graph, Term};
 pub use grad::{
     CheckError, GradError, GradientCheck, Keep, Remat, check_gradient, gradient, name_value, stop_gradient, strip_marks,
 };
-pub use inline::{InlineError, inline};
+pub use inline::{InlineError, inline, inline_around_composites};
 pub use loaded::{RuleError, RuleFile};
 pub use microbatch::{MicrobatchError, in_tiles, microbatch};
 pub use optimize::{Explanation, Options, Report, Stop, optimize};

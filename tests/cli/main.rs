@@ -14,6 +14,7 @@ mod models;
 mod pipelines;
 mod placement;
 mod plan;
+mod production;
 mod regions;
 mod replicas;
 mod report;

@@ -295,7 +295,8 @@ impl Walk<'_> {
                 self.flow(frame, [inner, std::mem::replace(port, inner)], frame.region.ty(result), frame.manual);
             }
         } else if node.op == Op::While {
-            runs = runs.saturating_mul(group.counted.map_or(ASSUMED_TRIPS, |counted| counted.trips).max(1));
+            let trips = group.counted.map(|counted| counted.trips).or_else(|| analysis::stated_trips(node));
+            runs = runs.saturating_mul(trips.unwrap_or(ASSUMED_TRIPS).max(1));
         }
         let mut now = life.start + 1;
         for (number, ((region, facts), schedule)) in

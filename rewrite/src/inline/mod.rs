@@ -4,6 +4,7 @@
 //! use. A forward sweep ([`emit`]) then writes every live op once, straight into its final region.
 
 mod emit;
+mod keep;
 mod plan;
 
 use std::mem;
@@ -11,6 +12,7 @@ use std::mem;
 use shardwright_graph::{Located, Module, Name};
 
 pub(crate) use self::emit::constrain;
+pub use self::keep::inline_around_composites;
 
 /// The most ops that an inlined program may have.
 const MAX_OPS: usize = 10_000_000;
