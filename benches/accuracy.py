@@ -19,13 +19,15 @@ from pathlib import Path
 from statistics import mean, median
 from typing import Any
 
-from accuracy_jobs import Job, Row, collective_job, kernel_job, step_job
+from accuracy_jobs import Job, Row, collective_job, decode_job, fp8_job, kernel_job, step_job
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 ROOT = Path(__file__).resolve().parent.parent
 PAGE = ROOT / "docs" / "accuracy.md"
 PLOTS = ROOT / "docs" / "accuracy"
+# The tokens that the decoding runs are taken to have in each cache. docs/accuracy.md says why.
+DECODE_CONTEXT = 512
 
 # The set and op of the rows that some constant of a preset was fitted to.
 FITTED = re.compile(r"(aiconfigurator|recipes-7x|scaling-book) .*|pytorchsim-v6e matmul|recipes-v6e all_reduce")
@@ -69,6 +71,23 @@ class Topic:
     # What each of the baseline's constants multiplies, and how the products make a time.
     terms: Callable[[Result], Sequence[float]]
     combine: Callable[[Sequence[float]], float]
+    # Where its rows are, if not in the file of its name. It then has no plot.
+    file: str | None = None
+    # What tells its headline rows apart, besides their chip.
+    label: Callable[[Row], str] = lambda _: "headline"
+
+
+def decoding(name: str, headline: str, context: int | None) -> Topic:
+    return Topic(
+        name,
+        lambda row: decode_job(row, context),
+        lambda _: True,
+        headline,
+        lambda result: (1 / int(result.row["tp"]), int(result.row["global_batch"])),
+        sum,
+        "steps",
+        lambda row: f"dp={row['dp']}, tp={row['tp']}",
+    )
 
 
 TOPICS = (
@@ -96,6 +115,18 @@ TOPICS = (
         lambda result: (result.summary["model_flops"] / result.summary["devices"],),
         sum,
     ),
+    Topic(
+        "fp8",
+        fp8_job,
+        lambda _: True,
+        "fp8 training steps",
+        lambda result: (result.summary["model_flops"] / result.summary["devices"],),
+        sum,
+        "steps",
+        lambda row: f"{row['model']}, {row['set']}",
+    ),
+    decoding("decoding", f"Decoding, with {DECODE_CONTEXT} tokens in each cache", DECODE_CONTEXT),
+    decoding("full-caches", "The same runs, with full caches", None),
 )
 
 
@@ -166,7 +197,7 @@ def details(topic: Topic, results: Sequence[Result]) -> str:
 
     def key(result: Result) -> tuple[str, ...]:
         if topic.is_main(result):
-            return (result.row["chip"], "headline")
+            return (result.row["chip"], topic.label(result.row))
         return (result.row["chip"], f"{result.op}, {result.row['set']}")
 
     def line(name: tuple[str, ...], group: Sequence[Result]) -> list[str]:
@@ -224,7 +255,7 @@ def sources(results: Iterable[Result]) -> str:
             ", ".join(sorted({result.row["set"] for result in group})),
             f"[{repository}](https://github.com/{repository}/tree/{commit})",
             licence,
-            len(group),
+            len({tuple(result.row.values()) for result in group}),
         )
         for (repository, commit, licence), group in groups.items()
     )
@@ -241,15 +272,17 @@ def main() -> None:
     PLOTS.mkdir(exist_ok=True)
     parts, headlines, everything = {"constants": constants()}, [], []
     for topic in TOPICS:
-        with (arguments.measurements / f"{topic.name}.csv").open(newline="") as file:
+        source = f"{topic.file or topic.name}.csv"
+        with (arguments.measurements / source).open(newline="") as file:
             rows = list(csv.DictReader(file))
         jobs = [(row, job) for row in rows if (job := topic.job(row))]
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             results = list(pool.map(lambda pair: simulate(arguments.binary.resolve(), *pair), jobs))
         headlines.append([topic.headline, *errors(topic, [result for result in results if topic.is_main(result)])])
-        coverage = f"{len(results)} of the {len(rows)} rows of `{topic.name}.csv` are simulated."
+        coverage = f"{len(results)} of the {len(rows)} rows of `{source}` are simulated here."
         parts[topic.name] = f"{details(topic, results)}\n\n{coverage}"
-        plot(topic, results)
+        if topic.file is None:
+            plot(topic, results)
         everything += results
     parts |= {"headlines": table(("Measurements", *ERRORS), headlines), "sources": sources(everything)}
 

@@ -4,6 +4,7 @@ import json
 import math
 import re
 from dataclasses import dataclass
+from pathlib import Path
 
 Row = dict[str, str]
 
@@ -14,6 +15,15 @@ REMAT = {
     "full": "full",
     "attention_only": "attention",
     "minimal": "layer_input,query,key,value,out_proj,mlp_in,mlp_out",
+}
+CONFIGS = Path(__file__).resolve().parent.parent / "models" / "configs"
+# Models whose rows give no sizes: a built-in config, and where the model differs from it.
+MIXTURES: dict[str, tuple[str, dict[str, int]]] = {
+    "deepseek-v3": ("deepseek3-671b", {}),
+    "qwen3-235b-a22b": (
+        "qwen3-30b-a3b",
+        {"num_hidden_layers": 94, "hidden_size": 4096, "num_attention_heads": 64, "moe_intermediate_size": 1536},
+    ),
 }
 
 
@@ -159,11 +169,33 @@ func.func @main(%a: {whole} {{sdy.sharding = #sdy.sharding{split}}})
     return Job("op.mlir", text, (*cluster, *AS_WRITTEN), ring_steps=ring_steps)
 
 
+def decode_job(row: Row, context: int | None) -> Job | None:
+    """One token for each sequence, with `context` tokens in its cache, or else a full one."""
+    if row["kind"] != "decode":
+        return None
+    formats = {"step": "decode", "dtype": "", "remat": "", "weight-dtype": row["dtype"], "cache-dtype": row["dtype"]}
+    return model_job(row, config_of(row), formats | {"context": str(context or "")})
+
+
+def fp8_job(row: Row) -> Job | None:
+    """A training step with fp8 products."""
+    if row["kind"] != "train" or row["dtype"] != "fp8":
+        return None
+    if row["mlp"]:
+        return model_job(row, config_of(row), {})
+    name, sizes = MIXTURES[row["model"]]
+    return model_job(row, json.loads((CONFIGS / f"{name}.json").read_text()) | sizes, {})
+
+
 def step_job(row: Row) -> Job | None:
     """A 16-bit training step. Where the source does not say, it has flash attention and recomputes nothing."""
     is_described = row["mlp"] and "sliding-window" not in row["notes"]
     if row["kind"] != "train" or row["dtype"] not in ("bf16", "f16") or row["chip"] == "h100-hbm2e" or not is_described:
         return None
+    return model_job(row, config_of(row), {})
+
+
+def config_of(row: Row) -> dict[str, object]:
     sizes = {
         "num_hidden_layers": row["layers"],
         "hidden_size": row["d_model"],
@@ -173,10 +205,15 @@ def step_job(row: Row) -> Job | None:
         "head_dim": row["head_dim"],
         "vocab_size": row["vocab"] or "51200",  # Megatron's
     }
-    config = {"model_type": "llama" if row["mlp"] == "gated" else "nemotron"}
+    family = "llama" if row["mlp"] == "gated" else "nemotron"
     if row["experts"]:
-        config["model_type"] = "mixtral"
+        family = "mixtral"
         sizes |= {"num_local_experts": row["experts"], "num_experts_per_tok": row["top_k"]}
+    return {"model_type": family, **{key: int(size) for key, size in sizes.items()}}
+
+
+def model_job(row: Row, config: dict[str, object], changes: dict[str, str]) -> Job:
+    """The step of `config` with the row's settings, but for `changes`. An empty option is left out."""
     kept = ",".join(sorted({"layer_input", *row["saved"].split(), *row["offloaded"].split()}))
     options = {
         "cluster": f"{row['chip']}:{row['topology'] or row['chips']}",
@@ -187,5 +224,5 @@ def step_job(row: Row) -> Job | None:
         "remat": REMAT.get(row["remat"], kept) if row["remat"] else "none",
         "offload": ",".join(row["offloaded"].split()),
     } | {name: row[name] for name in ("dtype", "attention", "microbatch", "interleave")}
-    text = json.dumps(config | {key: int(size) for key, size in sizes.items()})
-    return Job("config.json", text, tuple(f"--{name}={value}" for name, value in options.items() if value))
+    given = tuple(f"--{name}={value}" for name, value in (options | changes).items() if value)
+    return Job("config.json", json.dumps(config), given)

@@ -18,6 +18,8 @@ pub struct Array {
     pub dims: Vec<Logical>,
     pub(crate) part: Part,
     pub(crate) is_bias: bool,
+    /// Whether it holds the scales of the narrow array of its part.
+    pub(crate) is_scale: bool,
     /// The first layer of its stack.
     pub(crate) layer: Option<usize>,
 }
@@ -82,7 +84,7 @@ impl Array {
     /// For a matrix of a layer, the named value that its product gives or leads to.
     pub fn gives(&self) -> Option<ValueName> {
         Some(match self.part {
-            _ if self.is_bias => return None,
+            _ if self.is_bias || self.is_scale => return None,
             Part::QueryKeyValue | Part::Query | Part::QueryDown => ValueName::Query,
             Part::Key | Part::KeyValueDown | Part::KeyValueUp => ValueName::Key,
             Part::Value => ValueName::Value,
@@ -285,7 +287,15 @@ impl Catalog<'_> {
             Some(stack) => format!("{}.{stack}.{name}", self.spell("model.layers", "h")),
             None => name.to_owned(),
         };
-        self.arrays.push(Array { name, shape, dims, part, is_bias, layer: self.stack.map(|stack| stack.first) });
+        self.arrays.push(Array {
+            name,
+            shape,
+            dims,
+            part,
+            is_bias,
+            is_scale: false,
+            layer: self.stack.map(|stack| stack.first),
+        });
     }
 
     fn spell(&self, usual: &'static str, gpt2: &'static str) -> &'static str {

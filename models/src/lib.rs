@@ -6,6 +6,7 @@ mod checkpoint;
 mod config;
 mod forward;
 mod logical;
+mod narrow;
 mod parallel;
 mod stacks;
 mod step;

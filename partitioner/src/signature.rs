@@ -158,6 +158,11 @@ impl Signature {
         {
             return flops;
         }
+        if let Op::Composite(composite) = self.op
+            && let Some(flops) = attention::Decoding::flops(&composite, tiles.clone())
+        {
+            return flops;
+        }
         2.0 * tiles.product::<f64>()
     }
 

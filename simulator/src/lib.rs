@@ -6,6 +6,7 @@
 mod address;
 mod chakra;
 mod contention;
+mod early;
 mod events;
 mod execute;
 mod history;

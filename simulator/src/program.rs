@@ -97,6 +97,9 @@ pub struct Launch {
     pub origin: Origin,
     /// The bytes of all buffers that are live as it begins, its own among them.
     pub live_bytes: u64,
+    /// If its activations stay in the scratchpad, the bytes that it reads besides. Nothing writes those, so they may
+    /// be fetched before it starts.
+    pub weight_bytes: Option<u64>,
 }
 
 /// A collective, or a transfer to or from the host's memory, with its buffers.

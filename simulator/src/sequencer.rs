@@ -3,6 +3,7 @@
 use cranelift_entity::{EntityRef, PrimaryMap, SecondaryMap};
 
 use crate::contention::{Contention, taken_share};
+use crate::early::Lead;
 use crate::events::time_kernel;
 use crate::recording::{Event, Log, Site};
 use crate::*;
@@ -17,7 +18,8 @@ pub(crate) fn play(program: &Program, machine: &Machine, skip: bool, log: Log) -
     let mut times =
         program.kernels.values().map(|kernel| time_kernel(kernel, machine, skip)).collect::<Result<_, _>>()?;
     crate::network::retime(program, machine, &mut times);
-    let (clock, totals, contention) = Default::default();
+    let (totals, contention) = Default::default();
+    let clock = Clock { lead: Lead::new(program, machine), ..Clock::default() };
     let mut sequencer = Sequencer { program, machine, times: &times, skip, clock, totals, contention, log };
     sequencer.run(&program.steps, 1)?;
     while let Some(&Flight { exchange, .. }) = sequencer.clock.in_flight.first() {
@@ -48,6 +50,7 @@ struct Clock {
     free: [u64; Unit::ALL.len()],
     /// The collectives that have not been awaited, in the order in which they started.
     in_flight: Vec<Flight>,
+    lead: Lead,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -67,6 +70,8 @@ struct Totals {
     started: Vec<ExchangeId>,
     /// The cycles that kernels lose to the collectives beside them.
     contended: u64,
+    /// Those that they save by operands that are in the scratchpad already.
+    saved: u64,
 }
 
 impl Sequencer<'_> {
@@ -81,8 +86,11 @@ impl Sequencer<'_> {
                     let alone = before..before.saturating_add(self.times[launch.kernel].cycles);
                     let beside = clock.in_flight.iter().map(|flight| (flight.share, flight.start..flight.end));
                     let cycles = self.contention.cycles((program, machine), launch.kernel, alone.clone(), beside)?;
-                    clock.now = before.saturating_add(cycles);
-                    count(&mut totals.contended, clock.now - alone.end);
+                    let saved =
+                        clock.lead.run(launch, &self.times[launch.kernel], clock.taken_share(), program, machine);
+                    clock.now = before.saturating_add(cycles - saved);
+                    count(&mut totals.contended, before.saturating_add(cycles) - alone.end);
+                    count(&mut totals.saved, saved);
                     count(&mut totals.kernel_runs[launch.kernel], 1);
                     log.note(|| Event::Ran { site: Site::of(launch), start: before, end: clock.now });
                 }
@@ -98,7 +106,9 @@ impl Sequencer<'_> {
                 }
                 Step::Await(exchange) => {
                     let at = clock.in_flight.iter().position(|flight| flight.exchange == exchange);
+                    let share = clock.taken_share();
                     let end = clock.in_flight.remove(at.ok_or(SimulateError::NeverStarted(exchange.index()))?).end;
+                    clock.lead.gain(end.saturating_sub(clock.now), share);
                     count(&mut totals.exposed[exchange], end.saturating_sub(clock.now));
                     clock.now = clock.now.max(end);
                     log.note(|| Event::Awaited { exchange, start: before, end: clock.now });
@@ -146,7 +156,7 @@ impl Sequencer<'_> {
         let matrix = on_core(&|time| time.busy(Unit::Matrix));
         let computing =
             on_core(&|time| time.cycles.min(time.busy(Unit::Matrix).saturating_add(time.busy(Unit::Vector))));
-        let running = on_core(&|time| time.cycles) + totals.contended;
+        let running = on_core(&|time| time.cycles) + totals.contended - totals.saved;
         let split = TimeSplit {
             matrix: seconds(matrix),
             vector: seconds(computing - matrix),
@@ -197,11 +207,16 @@ impl Clock {
         (start, end)
     }
 
+    /// The share of the memory's bandwidth that collectives take now.
+    fn taken_share(&self) -> f64 {
+        self.in_flight.iter().filter(|flight| flight.end > self.now).map(|flight| flight.share).sum()
+    }
+
     /// The same state at another time. What is in the past has no effect, and counts as happening now.
     fn at(&self, now: u64) -> Self {
         let moved = |time: u64| time.saturating_sub(self.now).saturating_add(now);
         let in_flight =
             self.in_flight.iter().map(|&it| Flight { start: moved(it.start), end: moved(it.end), ..it }).collect();
-        Self { now, free: self.free.map(moved), in_flight }
+        Self { now, free: self.free.map(moved), in_flight, lead: self.lead }
     }
 }

@@ -25,6 +25,7 @@ fn launch(kernel: usize) -> Launch {
         addresses: Addresses::new(),
         op: "map",
         origin: Origin::default(),
+        weight_bytes: None,
         live_bytes: 0,
     }
 }

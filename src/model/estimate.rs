@@ -6,10 +6,10 @@
 use shardwright_cluster::Cluster;
 use shardwright_graph::analysis::Work;
 use shardwright_graph::attention::Attention;
-use shardwright_graph::{Axes, BinaryOp, Collective, CollectiveKind, Combiner, Groups, Precision};
+use shardwright_graph::{Axes, BinaryOp, Collective, CollectiveKind, Combiner, ElementType, Groups, Precision};
 use shardwright_models::ValueName::{self, *};
 use shardwright_models::{
-    Architecture, Array, AttentionKind, AttentionMethod, AxisMapping, Layer, Logical, Remat, Step, StepOptions,
+    Architecture, Array, AttentionKind, AttentionMethod, AxisMapping, Layer, Logical, Narrow, Remat, Step, StepOptions,
 };
 
 const NAMES: [ValueName; 8] = [LayerInput, Query, Key, Value, Context, OutProj, MlpIn, MlpOut];
@@ -50,6 +50,8 @@ pub(super) struct Split<'a> {
     axes: AxisMapping,
     /// The bytes of an element in the step's type.
     narrow: f64,
+    /// The same for a matrix of the layers, as it is gathered and multiplied.
+    weight: f64,
     kinds: Vec<(Layer, f64, Vec<Matrix>)>,
     tables: Vec<Matrix>,
     /// The time to add up all gradients over the devices that hold the same weights.
@@ -81,6 +83,10 @@ struct Matrix {
     is_routed: bool,
     /// The elements that the device stores.
     stored: f64,
+    /// The bytes of an element, as it is gathered and multiplied.
+    width: f64,
+    /// The type that sets the rate of its products.
+    element: ElementType,
     /// The axes that split it between its uses.
     gathered: Axes,
     gather_seconds: f64,
@@ -131,16 +137,17 @@ impl<'a> Estimator<'a> {
             cluster,
             place: Box::new(place),
             axes: step.parallel.mapping(),
-            narrow: f64::from(step.dtype.bits() / 8),
+            narrow: f64::from(step.compute().bits() / 8),
+            weight: step.weight_dtype.map_or(step.dtype, Narrow::element).width() as f64,
             kinds: Vec::new(),
             tables: Vec::new(),
             sum_seconds: 0.0,
         };
         for (layer, count, arrays) in &self.kinds {
-            let matrices = arrays.iter().map(|array| split.matrix(array, *count)).collect();
+            let matrices = arrays.iter().map(|array| split.matrix(step, array, *count)).collect();
             split.kinds.push((*layer, *count, matrices));
         }
-        split.tables = self.tables.iter().map(|array| split.matrix(array, 1.0)).collect();
+        split.tables = self.tables.iter().map(|array| split.matrix(step, array, 1.0)).collect();
         split
     }
 }
@@ -170,10 +177,14 @@ impl Split<'_> {
                 weights * (3.0 * WIDE + 2.0 * self.narrow + sums),
             )
         } else {
-            let cache = if step.step == Step::Forward { Vec::new() } else { self.model.cache(step.batch, step.seq) };
-            let tile = |array: &Array| array.layout(&self.axes).tile_type(array.ty(step.dtype)).bytes() as f64;
-            let cache: f64 = cache.iter().map(tile).sum();
-            (self.stream(cache), weights * self.narrow + cache)
+            let tiles = |arrays: Vec<(Array, ElementType)>| {
+                let each = arrays.iter().map(|(array, element)| array.layout(&self.axes).tile_type(array.ty(*element)));
+                each.map(|tile| tile.bytes() as f64).sum::<f64>()
+            };
+            let cache = tiles(step.cache(self.model));
+            let read = step.context.filter(|_| step.attention == AttentionMethod::Flash && parallel.cp == 1);
+            let share = read.map_or(1.0, |context| context as f64 / step.seq as f64);
+            (self.stream(share * cache), tiles(step.weights(self.model)) + cache)
         };
         let stream_bytes = tokens * self.model.embed as f64 * self.narrow / parallel.tp as f64;
         let pair = parallel.mesh().axis("pp").map_or(Axes::NONE, Axes::from);
@@ -189,7 +200,7 @@ impl Split<'_> {
         }
     }
 
-    fn matrix(&mut self, array: &Array, layers: f64) -> Matrix {
+    fn matrix(&mut self, step: &StepOptions, array: &Array, layers: f64) -> Matrix {
         let (layout, mut sides) = (array.layout(&self.axes), Vec::new());
         let (mut count, mut gathered) = (1.0, Axes::NONE);
         for ((&size, &dim), &axes) in array.shape.iter().zip(&array.dims).zip(layout.dims()) {
@@ -207,10 +218,12 @@ impl Split<'_> {
         let used = count * sides[0] * sides[1];
         let (stored, copies) = (used / gathered.size() as f64, self.axes.batch.union(self.axes.sequence));
         self.sum_seconds += self.collective(SUM, copies.without(layout.split_axes()), layers * stored * self.narrow);
-        let [gather_seconds, scatter_seconds] =
-            [GATHER, SCATTER].map(|kind| self.collective(kind, gathered, used * self.narrow));
+        let (width, element) =
+            if array.gives().is_some() { (self.weight, step.dtype) } else { (self.narrow, step.compute()) };
+        let [gather_seconds, scatter_seconds] = [(GATHER, width), (SCATTER, self.narrow)]
+            .map(|(kind, width)| self.collective(kind, gathered, used * width));
         let (gives, is_routed) = (array.gives().unwrap_or(MlpOut), array.dims.contains(&Logical::Expert));
-        Matrix { gives, sides, count, is_routed, stored, gathered, gather_seconds, scatter_seconds }
+        Matrix { gives, sides, count, is_routed, stored, width, element, gathered, gather_seconds, scatter_seconds }
     }
 
     fn layer(&self, step: &StepOptions, layer: &Layer, matrices: &[Matrix], sequences: usize, tokens: f64) -> Block {
@@ -236,12 +249,13 @@ impl Split<'_> {
             if let AttentionKind::Latent(latent) = model.attention.kind { latent.value_dim } else { width };
         let attention = Attention { scale: 1.0, causal: true, window: layer.window, soft_cap: None };
         let shape = |length, width| [sequences, length, heads, 1, width];
-        let flops = attention.model_flops(&shape(step.new_tokens(), width), &shape(step.seq, value_width));
-        let is_flash = step.attention == AttentionMethod::Flash && step.step != Step::Decode;
+        let flops = attention
+            .model_flops(&shape(step.new_tokens(), width), &shape(step.context.unwrap_or(step.seq), value_width));
+        let is_flash = step.attention == AttentionMethod::Flash && (step.step != Step::Decode || step.parallel.cp == 1);
         block.scores = if is_flash { 0.0 } else { tokens * (heads * step.seq) as f64 * self.narrow };
         let flops = if is_flash { flops } else { 2.0 * flops } / step.parallel.cp as f64;
         block.products[Context as usize] =
-            self.kernel(step, flops / ATTENTION_RATE, 0.0) + self.stream(6.0 * block.scores);
+            self.kernel(step.compute(), flops / ATTENTION_RATE, 0.0) + self.stream(6.0 * block.scores);
         let attended = (block.values[Key as usize] + block.values[Value as usize]) * step.parallel.cp as f64;
         block.between[Context as usize] = self.collective(GATHER, self.axes.sequence, attended);
         block.values[Context as usize] = tokens * (heads * value_width) as f64 * self.narrow;
@@ -291,18 +305,19 @@ impl Split<'_> {
 
     fn add_product(&self, block: &mut Block, step: &StepOptions, matrix: &Matrix, rows: f64) {
         let [height, width] = matrix.sides;
-        let weights = matrix.count * height * width * self.narrow;
+        let weights = matrix.count * height * width * matrix.width;
         let (flops, activations) = (2.0 * rows * height * width, rows * (height + width) * self.narrow);
         let ways = matrix.gathered.size() as f64;
         // With few rows, the weights stay where they are, and the rows of all their devices come to them.
         if step.step != Step::Train && activations * ways < weights {
             let summed = rows * ways * height.min(width) * self.narrow;
-            block.products[matrix.gives as usize] += self.kernel(step, flops, weights / ways + activations * ways)
-                + self.collective(EXCHANGE, matrix.gathered, activations)
-                + self.collective(SCATTER, matrix.gathered, summed);
+            block.products[matrix.gives as usize] +=
+                self.kernel(matrix.element, flops, weights / ways + activations * ways)
+                    + self.collective(EXCHANGE, matrix.gathered, activations)
+                    + self.collective(SCATTER, matrix.gathered, summed);
             return;
         }
-        block.products[matrix.gives as usize] += self.kernel(step, flops, weights + activations);
+        block.products[matrix.gives as usize] += self.kernel(matrix.element, flops, weights + activations);
         block.gather_seconds += matrix.gather_seconds;
         block.scatter_seconds[usize::from(!self.cluster.chip().interconnect.reduces_on_core)] += matrix.scatter_seconds;
         if ways > 1.0 {
@@ -310,8 +325,8 @@ impl Split<'_> {
         }
     }
 
-    fn kernel(&self, step: &StepOptions, matrix_flops: f64, bytes: f64) -> f64 {
-        let matrix_operands = Some((step.dtype, Precision::Default));
+    fn kernel(&self, element: ElementType, matrix_flops: f64, bytes: f64) -> f64 {
+        let matrix_operands = Some((element, Precision::Default));
         self.cluster.roofline_seconds(&Work {
             matrix_flops,
             matrix_operands,

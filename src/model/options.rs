@@ -27,8 +27,8 @@ pub struct ModelOptions {
     #[arg(long, value_name = "N")]
     pub seq: Option<usize>,
 
-    /// The type of activations, and of weights as they are used [default: bf16]
-    #[arg(long, value_name = "T", value_parser = one_of::<ElementType>(&["bf16", "f16", "f32", "f64"]))]
+    /// The type of activations, and of weights as they are used; `fp8` is bf16 with the layers' products in fp8 [default: bf16]
+    #[arg(long, value_name = "T", value_parser = dtype())]
     pub dtype: Option<ElementType>,
 
     /// What the matrices are stored in, for steps other than `train` [default: as --dtype]
@@ -159,6 +159,11 @@ impl FromStr for RematChoice {
 
 pub(super) fn first_of<const N: usize>(options: [(&'static str, bool); N]) -> Option<&'static str> {
     options.into_iter().find_map(|(name, is_given)| is_given.then_some(name))
+}
+
+fn dtype() -> impl TypedValueParser<Value = ElementType> {
+    let names = PossibleValuesParser::new(["bf16", "f16", "f32", "f64", "fp8"]);
+    names.try_map(|name| if name == "fp8" { Ok(Narrow::Fp8.element()) } else { name.parse() })
 }
 
 fn one_of<T>(names: &'static [&'static str]) -> impl TypedValueParser<Value = T>

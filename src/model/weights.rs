@@ -4,7 +4,7 @@ use std::path::Path;
 
 use shardwright_graph::eval::Tensor;
 use shardwright_graph::{Builder, Function, Port};
-use shardwright_models::{Architecture, Step};
+use shardwright_models::{Architecture, Narrow, Step};
 
 use crate::arrays::{self, Checkpoint};
 use crate::{Cause, Inputs, Options, Program};
@@ -42,7 +42,10 @@ impl<'a> Weights<'a> {
         main: &Function,
         read: impl FnOnce(Function) -> Result<Vec<Tensor>, Cause>,
     ) -> Result<Vec<Tensor>, Cause> {
-        let (types, count) = (main.body.types(main.body.parameters()), self.model.weights().len());
+        let (types, arrays) = (main.body.types(main.body.parameters()), self.model.weights());
+        let narrow: Vec<_> = types[..arrays.len()].iter().filter_map(|ty| Narrow::of(ty.element())).collect();
+        // Each narrow matrix has its scales after all weights.
+        let count = arrays.len() + narrow.len();
         let (mut b, arguments) = (Builder::new(), main.arguments[count..].to_vec());
         let element = types[0].element();
         for &ty in &types[count..] {
@@ -55,7 +58,11 @@ impl<'a> Weights<'a> {
         if let Some(id) = ids.into_iter().find(|id| !(0..self.model.vocab as i128).contains(id)) {
             return Err(Cause::Token { id, vocab: self.model.vocab });
         }
-        Ok([self.checkpoint.load(self.model, element)?, others].concat())
+        let mut weights = self.checkpoint.load(self.model, element)?;
+        if let Some(&narrow) = narrow.first() {
+            weights = self.model.quantize(weights, narrow)?;
+        }
+        Ok([weights, others].concat())
     }
 }
 

@@ -188,6 +188,8 @@ fn mistakes_are_named() {
         "plan llama.json --batch 0",
         "plan llama.json --batch 99999999999999999",
         "plan llama.json --step decode --remat full",
+        "plan llama.json --weight-dtype int8",
+        "plan llama.json --step decode --seq 8 --context 9",
         "plan gpt2 --seq 2048",
         "plan matmul.mlir --batch 8",
     ];
@@ -201,7 +203,23 @@ fn mistakes_are_named() {
     status 2 error: --batch must be at least 1
     status 2 error: 99999999999999999 sequences of 4096 tokens are too many for one step
     status 2 error: --remat applies only to --step train
+    status 2 error: --weight-dtype applies only to --step prefill, decode or forward
+    status 2 error: --context 9 is more than the cache holds; raise --seq, which is 8
     status 2 error: --seq 2048 is more than the 1024 positions that this model has learned
     status 2 error: --batch applies only to a built-in model or a config.json, and this is StableHLO
     ");
+}
+
+#[test]
+fn decoding_reads_narrow_weights_and_only_the_cache_in_use() {
+    let figures = |options: &str| {
+        let plan =
+            json(&format!("plan llama3-8b --step decode --cluster tpu-v5e:4 --parallel tp=4 --batch 32 {options}"));
+        ["step_seconds", "peak_memory_bytes"].map(|key| plan[key].as_f64().unwrap())
+    };
+    let (full, short, part) = (figures("--seq 8192"), figures("--seq 512"), figures("--seq 8192 --context 512"));
+    assert!((part[0] / short[0] - 1.0).abs() < 0.02 && full[0] > 2.0 * part[0], "{full:?} {short:?} {part:?}");
+    assert_eq!(part[1], full[1]);
+    let narrow = figures("--seq 8192 --weight-dtype int8 --cache-dtype fp8");
+    assert!((0..2).all(|at| (0.5..0.7).contains(&(narrow[at] / full[at]))), "{narrow:?} {full:?}");
 }

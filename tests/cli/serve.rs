@@ -14,14 +14,14 @@ fn number(value: &Value) -> f64 {
 fn a_service_on_one_slice_shares_its_time_between_the_phases() {
     assert_snapshot!(check(&format!("serve {MODEL} {REQUESTS}")), @r"
     status 0
-    Requests  256 tokens in and 65 out; 762.791 a second
-    Latency   1.21 ms to the first token, and 1.64 ms for each after it
-    Speed     12395 tokens a second for each chip
+    Requests  256 tokens in and 65 out; 1455.726 a second
+    Latency   628 us to the first token, and 859 us for each after it
+    Speed     23656 tokens a second for each chip
     Batch     80; the largest whose cache fits is 80
     Prefill   tpu-v5e:2x2, --parallel dp=4, busy 23%
-              1.21 ms for 4 sequences, in 475 MiB of 512 MiB
+              628 us for 4 sequences, in 475 MiB of 512 MiB
     Decode    tpu-v5e:2x2, --parallel dp=4, busy 77%
-              1.26 ms for 80 sequences, in 510 MiB of 512 MiB
+              663 us for 80 sequences, in 510 MiB of 512 MiB
     ");
     let service = json(&format!("serve {MODEL} {REQUESTS} --parallel tp=4 --batch 8"));
     let step = |options: &str| number(&json(&format!("plan {MODEL} --parallel tp=4 {options}"))["step_seconds"]);
@@ -62,14 +62,14 @@ fn a_limit_lowers_the_batch_and_picks_a_sweeps_best() {
     let limited = json(&format!("serve {MODEL} {REQUESTS} --max-token-time {limit}"));
     assert!(number(&limited["token_seconds"]) <= limit);
     assert!(number(&limited["tokens_per_second_per_chip"]) < number(&free["tokens_per_second_per_chip"]));
-    let sweep = format!("sweep {MODEL} --generate 65 --max-token-time 1ms --vary prompt=256 batch=4,16,64,4096");
+    let sweep = format!("sweep {MODEL} --generate 65 --max-token-time 500us --vary prompt=256 batch=4,16,64,4096");
     assert_snapshot!(check(&sweep), @r"
     status 0
         prompt  batch  first token  each token  tokens/s/chip  decoding  largest batch
-     1  256     4      1.21 ms      806 us      1261           4         80             dp=4
-     2  256     16     1.21 ms      960 us      4230           16        80             BEST; dp=4
-     3  256     64     1.21 ms      1.46 ms     11117          64        80             over the limit; dp=4
-     4  256     4096   1.21 ms      43.3 ms     24008          4096      80             does not fit; over the limit; dp=4
+     1  256     4      628 us       385 us      2635           4         80             dp=4
+     2  256     16     628 us       464 us      8757           16        80             BEST; dp=4
+     3  256     64     628 us       759 us      21419          64        80             over the limit; dp=4
+     4  256     4096   628 us       27.3 ms     38119          4096      80             does not fit; over the limit; dp=4
     ");
 }
 

@@ -31,7 +31,9 @@ impl Frame<'_> {
                 (Slot::Await(id), _) => steps.extend(Option::map(started[id], Step::Await)),
                 (_, Action::Barrier) => {}
                 (_, &Action::Launch { kernel, ref arguments, op, origin, collective }) => {
-                    let launch = Launch { kernel, addresses: self.addresses(arguments), op, origin, live_bytes };
+                    let (addresses, weight_bytes) =
+                        (self.addresses(arguments), self.plan.graph.tasks[slot.task()].weight_bytes);
+                    let launch = Launch { kernel, addresses, op, origin, live_bytes, weight_bytes };
                     steps.push(match self.plan.graph.tasks[slot.task()].links {
                         None => Step::Run(launch),
                         Some(_) => {

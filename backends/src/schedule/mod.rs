@@ -103,6 +103,8 @@ struct Task {
     holds_core: bool,
     /// Whether it is a matrix product or a loop.
     heavy: bool,
+    /// See [`Launch::weight_bytes`](shardwright_simulator::Launch::weight_bytes).
+    weight_bytes: Option<u64>,
 }
 
 /// A place in the order.

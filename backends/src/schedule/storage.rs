@@ -6,7 +6,7 @@
 
 use cranelift_entity::SecondaryMap;
 use shardwright_graph::analysis::{Group, GroupKind, Schedule, is_invariant, stated_trips};
-use shardwright_graph::{MemorySpace, Op, Origin, Region, Value};
+use shardwright_graph::{MemorySpace, Node, Op, Origin, Region, Value};
 use shardwright_simulator::{KernelId, SimulateError, Unit};
 use smallvec::SmallVec;
 
@@ -47,9 +47,10 @@ pub(super) fn plan(
     library: &mut Library,
 ) -> Result<Plan, SimulateError> {
     let (plan, values, contents, last_effect) = Default::default();
-    let mut planner = Planner { region, library, plan, values, contents, last_effect, step: 0 };
+    let mut planner = Planner { region, library, plan, values, contents, last_effect, step: 0, streams_weights: false };
     planner.find_last_uses(schedule);
     let destinations = planner.bind(boundary);
+    planner.streams_weights = schedule.groups.iter().any(|group| planner.waits_for_weights(group));
     for (group, step) in schedule.groups.iter().zip(1..) {
         planner.step = step;
         planner.add_group(group)?;
@@ -67,6 +68,8 @@ struct Planner<'a, 'b> {
     last_effect: Option<TaskId>,
     /// The current group, counted from one.
     step: usize,
+    /// Whether some product waits for its weights, so that it pays to keep activations near and fetch weights ahead.
+    streams_weights: bool,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -169,7 +172,11 @@ impl Planner<'_, '_> {
         }
 
         let heavy = group.kind == GroupKind::Control || group.work.matrix_operands.is_some();
-        let mut task = Task { heavy, ..Task::default() };
+        let mut task = Task {
+            heavy,
+            weight_bytes: self.streams_weights.then(|| self.weight_bytes(group)).flatten(),
+            ..Task::default()
+        };
         task.after.extend(inputs.iter().filter_map(|&input| self.values[input].producer));
         if node.has_effects() {
             task.after.extend(self.last_effect.replace(self.plan.graph.tasks.next_key()));
@@ -203,6 +210,32 @@ impl Planner<'_, '_> {
         let id = self.add_task(task, action, &reads, &writes)?;
         outputs.iter().for_each(|&output| self.values[output].producer = Some(id));
         Ok(())
+    }
+
+    /// Whether `value` is a parameter that the region only reads.
+    fn is_fixed(&self, value: Value) -> bool {
+        self.region.parameter_number(value).is_some()
+            && self.values[value].buffer.is_some_and(|buffer| !self.contents[buffer].is_writable)
+    }
+
+    /// The bytes that `group` reads of fixed values, if all else that it touches fits in the room of a kernel.
+    fn weight_bytes(&self, group: &Group) -> Option<u64> {
+        let bytes = |values: &[Value]| {
+            let others = values.iter().filter(|&&value| !self.is_fixed(value));
+            others.map(|&value| self.region.ty(value).bytes()).fold(0, u64::saturating_add)
+        };
+        let (read, room) = (bytes(&group.inputs), self.library.cluster.chip().scratchpad.tile_bytes?);
+        (read.saturating_add(bytes(&group.outputs)) <= room).then(|| group.work.bytes_read.saturating_sub(read))
+    }
+
+    /// Whether `group` is a product that takes one layer of a stack of weights, and longer to load it than to multiply.
+    fn waits_for_weights(&self, group: &Group) -> bool {
+        let (region, chip) = (self.region, self.library.cluster.chip());
+        let Some((element, _)) = group.work.matrix_operands else { return false };
+        let is_layer = |node: &Node| node.op == Op::DynamicSlice && self.is_fixed(node.operands[0]);
+        let multiplying = group.work.matrix_flops / chip.peak_flops(element);
+        let is_longer = |bytes: u64| bytes as f64 / chip.memory.sustained_bytes_per_second() > multiplying;
+        group.nodes.iter().any(|&id| is_layer(&region[id])) && self.weight_bytes(group).is_some_and(is_longer)
     }
 
     /// Plans the regions of a loop, a choice or a named op.

@@ -9,7 +9,6 @@ use super::loops::{counted_loop_in, stated_trips};
 use super::role::is_uncosted;
 use super::scope::Scope;
 use super::{Work, as_all_to_all, matrix_flops};
-use crate::attention::Fused;
 use crate::{Collective, CollectiveKind, Groups, Node, Op, Region, Shape};
 
 /// What one device computes and sends.
@@ -55,8 +54,8 @@ impl<'a> Counts<'a> {
             match &node.op {
                 Op::Dot(_) | Op::Convolution(_) => self.matmul_flops += times as f64 * matrix_flops(region, node),
                 Op::RaggedDot(_) => self.kernel_flops += times as f64 * matrix_flops(region, node),
-                Op::Composite(_) if let Some(kernel) = Fused::of(region, node) => {
-                    self.kernel_flops += times as f64 * kernel.arithmetic().matrix_flops;
+                Op::Composite(_) if let Some(work) = Work::of_attention(region, node) => {
+                    self.kernel_flops += times as f64 * work.matrix_flops;
                 }
                 Op::CustomCall(_) if let Some(work) = Work::stated(region, node) => {
                     self.kernel_flops += times as f64 * work.matrix_flops;

@@ -172,7 +172,7 @@ impl Fuser<'_> {
     fn may_join(&self, id: NodeId, kind: GroupKind, at: u32, access: Access, is_shared: bool) -> bool {
         let (node, fusion) = (&self.region[id], &self.fusions[at as usize]);
         let suits = match kind {
-            GroupKind::Matmul if self.products == Products::Library && !self.only_accumulates(fusion) => false,
+            GroupKind::Matmul if self.products == Products::Library && !self.only_accumulates(node, fusion) => false,
             GroupKind::Matmul | GroupKind::Reduce => access == Access::Aligned && fusion.kind == GroupKind::Elementwise,
             // A view that is stored anyway costs nothing by itself.
             _ if !is_fusible(node, kind) || kind == GroupKind::View && is_shared => false,
@@ -186,8 +186,11 @@ impl Fuser<'_> {
     }
 
     /// Whether `fusion` is what a library can do to a product: add one tensor to it, and store it in another type.
-    fn only_accumulates(&self, fusion: &Fusion) -> bool {
+    /// One with an operand of 8 bits can also apply its scales.
+    fn only_accumulates(&self, product: &Node, fusion: &Fusion) -> bool {
+        let is_scaled = product.operands.iter().any(|&operand| self.region.ty(operand).element().bits() == 8);
         let ops = fusion.members.iter().map(|&(id, _)| &self.region[id].op);
+        let ops = ops.filter(|op| !(is_scaled && matches!(op, Op::Binary(BinaryOp::Multiply))));
         let mut work = ops.filter(|op| !is_strided_view(op) && !matches!(op, Op::Convert | Op::Broadcast(_)));
         matches!((work.next(), work.next()), (None | Some(Op::Binary(BinaryOp::Add)), None))
     }

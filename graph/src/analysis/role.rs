@@ -3,7 +3,7 @@
 use cranelift_entity::EntityRef;
 
 use super::GroupKind;
-use crate::attention::Fused;
+use crate::attention::{Decoding, Fused};
 use crate::{Combiner, CustomCall, MemorySpace, Node, Op, Region, Value};
 
 /// The kind of kernel that `node` would be by itself, or `None` if it needs none.
@@ -24,7 +24,9 @@ pub(super) fn kind_of(region: &Region, node: &Node) -> Option<GroupKind> {
         Op::DynamicUpdateSlice | Op::Scatter(..) => GroupKind::Update,
         Op::Collective(_) => return Some(GroupKind::Collective),
         Op::CustomCall(call) if call.exchange.is_some() => return Some(GroupKind::Collective),
-        Op::Composite(_) if Fused::of(region, node).is_some() => GroupKind::Other,
+        Op::Composite(_) if Fused::of(region, node).is_some() || Decoding::of(region, node).is_some() => {
+            GroupKind::Other
+        }
         Op::While
         | Op::Case
         | Op::Composite(_)

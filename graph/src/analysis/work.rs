@@ -1,7 +1,7 @@
 //! The arithmetic and the memory traffic of a kernel.
 
 use super::role::{picks, total_bytes, updated_operands};
-use crate::attention::Fused;
+use crate::attention::{Decoding, Fused};
 use crate::{BinaryOp, ElementType, Node, Op, Precision, Region, UnaryOp};
 
 /// What one kernel does, for a roofline.
@@ -48,12 +48,18 @@ impl Work {
         call.work(&region.types(&node.operands), &region.result_types(node))
     }
 
+    /// The arithmetic of `node`, if it is a kernel of attention.
+    pub(super) fn of_attention(region: &Region, node: &Node) -> Option<Self> {
+        let decoding = || Decoding::of(region, node).map(|kernel| kernel.arithmetic(region, node));
+        Fused::of(region, node).map(|kernel| kernel.arithmetic()).or_else(decoding)
+    }
+
     /// Adds the arithmetic of computing `share` of the result of `node`.
     pub(super) fn add_arithmetic(&mut self, region: &Region, node: &Node, share: f64) {
-        if let Some(kernel) = Fused::of(region, node) {
+        if let Some(arithmetic) = Self::of_attention(region, node) {
             // Nothing is fused with it.
             let (bytes_read, bytes_written) = (self.bytes_read, self.bytes_written);
-            return *self = Self { bytes_read, bytes_written, ..kernel.arithmetic() };
+            return *self = Self { bytes_read, bytes_written, ..arithmetic };
         }
         let operand = |at: usize| region.ty(node.operands[at]);
         let elements = |at: usize| operand(at).elements() as f64;
@@ -141,6 +147,9 @@ pub(super) fn share_read(region: &Region, node: &Node, at: usize) -> f64 {
     let touched = match node.op {
         Op::RaggedDot(ragged) if at == 0 || at == 1 && ragged.group_dim.is_none() => return ragged.load.share(),
         Op::DynamicUpdateSlice if at == 0 => 0.0,
+        Op::Composite(_) if let Some(kernel) = Decoding::of(region, node) => {
+            return kernel.share_read(region, node, at);
+        }
         Op::Scatter(..) if at < updated => elements(node.operands[updated + 1]),
         _ if at == 0 && picks(&node.op) => elements(node.result()),
         _ => return 1.0,

@@ -11,17 +11,17 @@ use crate::*;
 pub(super) const ATTRIBUTES: &str = "composite_attributes";
 
 // The factors, and those of each sort of tensor.
-const BATCH: usize = 0;
+pub(super) const BATCH: usize = 0;
 pub(super) const QUERIES: usize = 1;
-const HEADS: usize = 2;
-const GROUP: usize = 3;
+pub(super) const HEADS: usize = 2;
+pub(super) const GROUP: usize = 3;
 pub(super) const HEAD_SIZE: usize = 4;
 pub(super) const KEYS: usize = 5;
 pub(super) const VALUE_SIZE: usize = 6;
-const QUERY: &[usize] = &[BATCH, QUERIES, HEADS, GROUP, HEAD_SIZE];
+pub(super) const QUERY: &[usize] = &[BATCH, QUERIES, HEADS, GROUP, HEAD_SIZE];
 const KEY: &[usize] = &[BATCH, KEYS, HEADS, HEAD_SIZE];
 const VALUE: &[usize] = &[BATCH, KEYS, HEADS, VALUE_SIZE];
-const CONTEXT: &[usize] = &[BATCH, QUERIES, HEADS, GROUP, VALUE_SIZE];
+pub(super) const CONTEXT: &[usize] = &[BATCH, QUERIES, HEADS, GROUP, VALUE_SIZE];
 const ROW: &[usize] = &[BATCH, HEADS, QUERIES, GROUP];
 /// The operands of a gradient. The forward pass has the first three.
 const OPERANDS: [&[usize]; 6] = [QUERY, KEY, VALUE, CONTEXT, ROW, ROW];

@@ -25,11 +25,13 @@
 //! ```
 
 mod cost;
+mod decoding;
 mod decomposition;
 mod kernel;
 mod recognized;
 
 pub use cost::{BLOCK, Fused};
+pub use decoding::Decoding;
 pub use decomposition::HIDDEN;
 pub use kernel::{Kernel, Pass};
 pub use recognized::{Part, Recognized};

@@ -1,7 +1,7 @@
 //! Grouped and latent self-attention, and their cache.
 
 use shardwright_graph::attention::{Attention, Stage};
-use shardwright_graph::{BinaryOp, Dot, SliceDim, Value};
+use shardwright_graph::{Dot, SliceDim, Value};
 use shardwright_rewrite::{name_value, stop_gradient};
 
 use super::block::Block;
@@ -54,8 +54,12 @@ impl Block<'_> {
             let heads = if qk_norm { self.norm(norm, self.model.norm, heads) } else { heads };
             self.place(heads, 0, context)
         });
-        let (key, value) = (self.through_cache(0, key, context), self.through_cache(1, value, context));
-        self.attend([query, key, value], context)
+        self.remember(0, key, context);
+        self.remember(1, value, context);
+        match context.position {
+            Some(position) => self.recall(query, position, width, context),
+            None => self.attend([query, key, value], context),
+        }
     }
 
     fn latent(&mut self, input: Value, latent: Latent, context: &mut Context) -> Value {
@@ -81,9 +85,9 @@ impl Block<'_> {
         if !context.cache.is_empty() {
             let entry = self.b.concatenate(&[compressed, shared], 2);
             let entry = self.split_heads(entry, &[1, rank + rotated]);
-            let cached = self.through_cache(0, entry, context);
-            if context.position.is_some() {
-                return self.absorbed(query, cached, latent, context);
+            self.remember(0, entry, context);
+            if let Some(position) = context.position {
+                return self.absorbed(query, position, latent, context);
             }
         }
 
@@ -98,9 +102,9 @@ impl Block<'_> {
         self.attend([query, key, value], context)
     }
 
-    /// Latent attention straight to the `cached` compressed vectors, which would cost far more to expand: the keys'
+    /// Latent attention straight to the cached compressed vectors, which would cost far more to expand: the keys'
     /// expansion is applied to the queries, and that of the values to the result.
-    fn absorbed(&mut self, query: Value, cached: Value, latent: Latent, context: &Context) -> Value {
+    fn absorbed(&mut self, query: Value, position: Value, latent: Latent, context: &Context) -> Value {
         self.enter("layers/attention/key_value");
         let (heads, width, rank) = (self.model.attention.heads, self.model.attention.head_dim, latent.kv_rank);
         let plain = width - context.layer.rotated_dims();
@@ -113,8 +117,7 @@ impl Block<'_> {
         let (own, shared) = (self.columns(query, 0, plain), self.columns(query, plain, width - plain));
         let own = self.for_each_head(own, keys, 1);
         let query = self.b.concatenate(&[own, shared], 4);
-        let compressed = self.columns(cached, 0, rank);
-        let mixed = self.attend([query, cached, compressed], context);
+        let mixed = self.recall(query, position, rank, context);
         self.for_each_head(mixed, values, 2)
     }
 
@@ -126,18 +129,20 @@ impl Block<'_> {
         self.b.transpose(product, &[1, 2, 3, 0, 4])
     }
 
+    pub(super) fn attention_within(&self, window: Option<usize>) -> Attention {
+        let (scale, soft_cap) = (self.model.attention.scale, self.model.attention.score_cap);
+        Attention { scale, causal: true, window, soft_cap }
+    }
+
     fn attend(&mut self, inputs: [Value; 3], context: &Context) -> Value {
         self.enter("layers/attention/context");
-        let (scale, soft_cap) = (self.model.attention.scale, self.model.attention.score_cap);
-        // A cache holds nothing from before the window.
-        let window = context.layer.window.filter(|_| context.position.is_none());
-        let attention = Attention { scale, causal: true, window, soft_cap };
+        let attention = self.attention_within(context.layer.window);
         self.flops += attention.model_flops(self.shape(inputs[0]), self.shape(inputs[2]));
-        let mixed = if self.settings.flash && context.position.is_none() {
+        let mixed = if self.settings.flash {
             let inputs = [inputs[0], self.all_positions(inputs[1]), self.all_positions(inputs[2])];
             attention.flash(self.b, inputs)[0]
         } else {
-            attention.unfused(self.b, inputs, context.position, |b, stage, value| match stage {
+            attention.unfused(self.b, inputs, None, |b, stage, value| match stage {
                 Stage::Scores => name_value(b, value, "scores"),
                 Stage::Peaks => stop_gradient(b, value),
             })
@@ -156,28 +161,6 @@ impl Block<'_> {
         self.constrain(heads, &dims)
     }
 
-    /// Writes `new` into array `at` of the cache, if there is one, and gives all that the queries attend to.
-    fn through_cache(&mut self, at: usize, new: Value, context: &mut Context) -> Value {
-        let Some(array) = context.cache.get_mut(at) else { return new };
-        self.enter("layers/attention/cache");
-        let (room, length) = (self.shape(*array)[2], self.shape(new)[1]);
-        let slot = context.position.map(|position| match context.layer.window {
-            Some(window) => self.with_number(BinaryOp::Remainder, position, window as f64),
-            None => position,
-        });
-        let place = [self.index.map(|index| (0, index)), slot.map(|slot| (2, slot))];
-        let starts = self.starts(5, &Vec::from_iter(place.into_iter().flatten()));
-        // The tokens of the last, partial lap around the window, then those that are left of the lap before.
-        let lap = length - length % room;
-        let runs = [lap..length, length.saturating_sub(room)..lap].into_iter().filter(|run| !run.is_empty());
-        let runs = runs.map(|run| self.b.slice_dim(new, 1, SliceDim { start: run.start, stride: 1 }, run.len()));
-        let runs: Vec<_> = runs.collect();
-        let kept = self.b.concatenate(&runs, 1);
-        let update = self.b.reshape(kept, &[&[1], self.shape(kept)].concat());
-        *array = self.b.dynamic_update_slice(*array, update, &starts);
-        if context.position.is_some() { self.unstack(*array) } else { new }
-    }
-
     /// `heads` with the layer's rotation, if it has one, applied from element `start`.
     fn place(&mut self, heads: Value, start: usize, context: &Context) -> Value {
         context.layer.rope.zip(context.rotation).map_or(heads, |(rope, tables)| self.rotate(heads, start, rope, tables))
@@ -189,7 +172,7 @@ impl Block<'_> {
     }
 
     /// What the dimensions of queries, keys or values mean. A group takes the axes that key heads have no room for.
-    fn head_dims(&self, heads: Value) -> Vec<Logical> {
+    pub(super) fn head_dims(&self, heads: Value) -> Vec<Logical> {
         let shape = self.shape(heads);
         let counts = shape[2..shape.len() - 1].iter().map(|&count| Heads(count));
         [Batch, Sequence].into_iter().chain(counts).chain([Whole]).collect()

@@ -9,6 +9,7 @@ use shardwright_rewrite::name_value;
 
 use crate::Logical::{Batch, ResidualSequence, Sequence, Whole};
 use crate::arrays::Part;
+use crate::narrow::{others, widen};
 use crate::{Activation, Architecture, Array, Logical, Naming, Norm, NormKind, Settings};
 
 /// The dimensions of the residual stream.
@@ -56,7 +57,24 @@ impl<'a> Block<'a> {
 
     /// The weight of `part`, in the compute type.
     pub fn weight(&mut self, part: Part) -> Value {
-        self.weight_as(part, self.settings.compute)
+        let (weight, scales) = self.matrix(part);
+        let Some(scales) = scales else { return weight };
+        let dims = others(self.shape(weight).len(), &[self.summed_dim()]);
+        widen(self.b, weight, scales, &dims, self.settings.compute)
+    }
+
+    /// The matrix of `part` as a product takes it: in the compute type, or else narrow, with a scale for each output.
+    pub fn matrix(&mut self, part: Part) -> (Value, Option<Value>) {
+        let mut own = self.weights.iter().filter(|(array, _)| array.part == part && !array.is_bias);
+        match (own.next(), own.next()) {
+            (Some(&(_, numbers)), Some(&(_, scales))) => (self.unstack(numbers), Some(self.unstack(scales))),
+            _ => (self.weight_as(part, self.settings.compute), None),
+        }
+    }
+
+    /// The type of a product that has yet to be multiplied by `scales`, if any. It would overflow f16.
+    pub fn unscaled_type(&self, scales: Option<Value>) -> ElementType {
+        if scales.is_some() && self.settings.compute == ElementType::F16 { self.wide() } else { self.settings.compute }
     }
 
     pub fn weight_as(&mut self, part: Part, element: ElementType) -> Value {
@@ -144,13 +162,13 @@ impl<'a> Block<'a> {
 
     /// The projection `part` of the last dimension, with its bias.
     pub fn linear(&mut self, part: Part, value: Value) -> Value {
-        let product = self.unbiased(part, value);
-        self.add_bias(part, product)
+        let (product, scales) = self.bare_product(part, value);
+        self.finish_product(part, product, scales)
     }
 
-    /// A projection back to the residual stream. The bias comes after the devices' terms are summed.
+    /// A projection back to the residual stream. Scales and the bias come after the devices' terms are summed.
     pub fn linear_to_residual(&mut self, part: Part, value: Value) -> Value {
-        let product = self.unbiased(part, value);
+        let (product, scales) = self.bare_product(part, value);
         // Saying that the terms are partial sums keeps the matrix split, here and in the backward pass.
         let Settings { axes, .. } = *self.settings;
         let inner = if part == Part::Out { Logical::Heads(self.model.attention.heads) } else { Logical::Mlp };
@@ -158,7 +176,7 @@ impl<'a> Block<'a> {
         let terms = split.with_dim(2, Axes::NONE).with_unreduced(split.dims()[2], Add);
         let product = if terms.unreduced().is_empty() { product } else { self.constrain_to(product, terms) };
         let product = self.constrain(product, RESIDUAL);
-        self.add_bias(part, product)
+        self.finish_product(part, product, scales)
     }
 
     /// `value` normalized over its last dimension, and scaled by the weight of `part`.
@@ -241,9 +259,21 @@ impl<'a> Block<'a> {
         self.scale(sum, 1.0 / shape[shape.len() - 1] as f64)
     }
 
-    fn unbiased(&mut self, part: Part, value: Value) -> Value {
-        let matrix = self.weight(part);
-        self.product(value, matrix, usize::from(self.model.naming != Naming::Gpt2), self.settings.compute)
+    /// The dimension of a projection's matrix that faces its input.
+    fn summed_dim(&self) -> usize {
+        usize::from(self.model.naming != Naming::Gpt2)
+    }
+
+    /// A projection without its bias, and the scales that it lacks.
+    fn bare_product(&mut self, part: Part, value: Value) -> (Value, Option<Value>) {
+        let (matrix, scales) = self.matrix(part);
+        (self.product(value, matrix, self.summed_dim(), self.unscaled_type(scales)), scales)
+    }
+
+    fn finish_product(&mut self, part: Part, product: Value, scales: Option<Value>) -> Value {
+        let outputs = Vec::from_iter(2..self.shape(product).len());
+        let scaled = scales.map_or(product, |scales| widen(self.b, product, scales, &outputs, self.settings.compute));
+        self.add_bias(part, scaled)
     }
 
     fn add_bias(&mut self, part: Part, value: Value) -> Value {

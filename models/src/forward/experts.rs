@@ -10,6 +10,7 @@ use shardwright_graph::*;
 
 use super::block::{Block, RESIDUAL};
 use crate::arrays::Part;
+use crate::narrow::widen;
 use crate::{Experts, Logical};
 
 /// The axes that split groups of tokens, shards of experts, and the hidden width.
@@ -129,22 +130,31 @@ impl Block<'_> {
         let sorted = if split.shards.is_empty() { sorted } else { self.constrain_to(sorted, layout(columns)) };
         let sorted = self.constrain_to(sorted, layout(Axes::NONE));
 
-        let down = self.weight(Part::ExpertDown);
-        let sizes = self.tally(chosen, Comparison::Eq, self.shape(down)[0] / split.shards.size());
+        let down = self.matrix(Part::ExpertDown);
+        let owners = down.1.map(|_| self.rows(chosen, order, along));
+        let sizes = self.tally(chosen, Comparison::Eq, self.shape(down.0)[0] / split.shards.size());
         self.enter("layers/experts/up");
         let hidden = self.hidden([Part::ExpertGate, Part::ExpertUp], |block, part| {
-            let matrices = block.weight(part);
-            let projected = block.ragged(sorted, matrices, sizes, load);
+            let matrices = block.matrix(part);
+            let projected = block.ragged(sorted, matrices, sizes, owners, load);
             block.constrain_to(projected, layout(split.width))
         });
         self.enter("layers/experts/down");
-        let outputs = self.ragged(hidden, down, sizes, load);
+        let outputs = self.ragged(hidden, down, sizes, owners, load);
         self.enter("layers/experts/combine");
         self.rows(outputs, ranks, along)
     }
 
-    /// Each run of `rows`, whose lengths are `sizes`, times its expert's matrix.
-    fn ragged(&mut self, rows: Value, matrices: Value, sizes: Value, load: Load) -> Value {
+    /// Each run of `rows`, whose lengths are `sizes`, times its expert's matrix. Narrow matrices need each row's expert
+    /// in `owners`, to pick its scales.
+    fn ragged(
+        &mut self,
+        rows: Value,
+        (matrices, scales): (Value, Option<Value>),
+        sizes: Value,
+        owners: Option<Value>,
+        load: Load,
+    ) -> Value {
         let (shape, each) = (self.shape(rows), self.shape(matrices));
         let (last, batch) = (shape.len() - 1, shape.len() - 3);
         let matrices =
@@ -152,8 +162,13 @@ impl Block<'_> {
         let shards: Dims = (0..batch).collect();
         let dot = Dot { batch: [shards; 2], contracting: [[last].into(), [batch + 2].into()], ..Dot::default() };
         let op = Op::RaggedDot(Intern::new(RaggedDot { dot, ragged_dim: last - 1, group_dim: Some(batch), load }));
-        let product = self.b.op(op, &[rows, matrices, sizes], self.b.ty(rows).with_size(last, each[1]));
-        self.counted(product)
+        let ty = Type::new(&[&shape[..last], &[each[1]]].concat(), self.unscaled_type(scales));
+        let product = self.b.op(op, &[rows, matrices, sizes], ty);
+        let product = self.counted(product);
+        let Some((scales, owners)) = scales.zip(owners) else { return product };
+        let scales = self.b.reshape(scales, &self.shape(matrices)[..batch + 2]);
+        let scales = self.rows(scales, owners, batch);
+        widen(self.b, product, scales, &Vec::from_iter(0..=last), self.settings.compute)
     }
 
     /// `buffers`, moved from one layout to the other.

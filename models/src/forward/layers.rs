@@ -27,7 +27,8 @@ impl Block<'_> {
         weights: &[(&Array, Value)],
         inputs: Inputs,
     ) -> (Value, Vec<Value>) {
-        let arrays = self.model.cache(0, 0);
+        let is_narrow = inputs.cache.iter().any(|&array| self.b.ty(array).element().bits() == 8);
+        let arrays = self.model.scaled_cache(0, 0, is_narrow);
         let cache: Vec<_> = arrays.iter().zip(inputs.cache.iter().copied()).collect();
         let (mut rotations, mut written) = (Vec::<(Rope, [Value; 2])>::new(), Vec::new());
         for stacks in loops(&self.model.layers) {

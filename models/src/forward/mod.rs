@@ -2,6 +2,7 @@
 
 mod attention;
 mod block;
+mod cache;
 mod experts;
 mod layers;
 mod rope;
@@ -23,8 +24,10 @@ use block::{Block, RESIDUAL};
 pub struct Settings {
     /// The type of activations. Weights of another type are converted where they are used.
     pub compute: ElementType,
-    /// Whether attention is a fused kernel. Attention to a cache never is.
+    /// Whether attention is a fused kernel. Attention to a cache that is split by position never is.
     pub flash: bool,
+    /// The tokens in each sequence's cache on average, if it is not full. It changes costs, and no result.
+    pub context: Option<usize>,
     /// The mesh axes that activations are constrained to.
     pub axes: AxisMapping,
     /// Under expert parallelism, the room that a device has for each other's tokens, as a multiple of an even share.
@@ -35,11 +38,12 @@ pub struct Settings {
 /// What a forward pass reads.
 #[derive(Clone, Copy, Debug)]
 pub struct Inputs<'a> {
-    /// One value for each of [`Architecture::weights`].
+    /// One value for each of [`Architecture::weights`], or of [`StepOptions::weights`](crate::StepOptions::weights).
     pub weights: &'a [Value],
     /// Token numbers, as `[batch, sequence]`.
     pub tokens: Value,
-    /// One value of the compute type for each of [`Architecture::cache`], or nothing if no cache is kept.
+    /// One value of the compute type for each of [`Architecture::cache`], or one for each of
+    /// [`StepOptions::cache`](crate::StepOptions::cache), or nothing if no cache is kept.
     pub cache: &'a [Value],
     /// An `i32` scalar: how many tokens came before, if `tokens` continue each cached sequence by one. Without it, they
     /// start their sequences.
@@ -63,7 +67,7 @@ pub struct Outputs {
 impl Settings {
     /// Flash attention and exact experts in `compute`, with no annotations.
     pub fn new(compute: ElementType) -> Self {
-        Self { compute, flash: true, axes: AxisMapping::default(), expert_capacity: None }
+        Self { compute, flash: true, context: None, axes: AxisMapping::default(), expert_capacity: None }
     }
 }
 
@@ -93,7 +97,7 @@ impl Head {
         settings: &Settings,
         inputs: Inputs,
     ) -> (Self, Vec<Value>, f64) {
-        let arrays = model.weights();
+        let arrays = model.scaled_weights(inputs.weights.iter().any(|&weight| b.ty(weight).element().bits() == 8));
         let weights: Vec<_> = arrays.iter().zip(inputs.weights.iter().copied()).collect();
         let mut block = Block::new(b, model, settings, in_stack(&weights, None));
         let hidden = block.embed(inputs.tokens, inputs.position);

@@ -1,6 +1,7 @@
 //! A model's steps as whole modules: training, prefill, decode and a plain forward pass.
 
 mod adamw;
+mod fp8;
 mod loss;
 mod options;
 mod signature;
@@ -54,8 +55,12 @@ pub enum StepError {
     Positions { seq: usize, learned: usize },
     #[error("{batch} sequences of {seq} tokens are too many for one step")]
     TooLarge { batch: usize, seq: usize },
-    #[error("a model computes in bf16, f16, f32 or f64, and not in {0}")]
+    #[error("a model computes in bf16, f16, f32, f64 or fp8, and not in {0}")]
     Dtype(ElementType),
+    #[error("{option} applies only to --step {steps}")]
+    OtherStep { option: &'static str, steps: &'static str },
+    #[error("--context {context} is more than the cache holds; raise --seq, which is {seq}")]
+    Context { context: usize, seq: usize },
     #[error(transparent)]
     Microbatch(#[from] MicrobatchError),
     #[error(transparent)]
@@ -66,7 +71,8 @@ pub enum StepError {
 pub fn step(model: &Architecture, options: &StepOptions) -> Result<BuiltStep, StepError> {
     check(model, options)?;
     let settings = Settings {
-        compute: options.dtype,
+        compute: options.compute(),
+        context: options.context,
         flash: options.attention == AttentionMethod::Flash,
         axes: options.parallel.mapping(),
         expert_capacity: options.expert_capacity(),
@@ -76,7 +82,11 @@ pub fn step(model: &Architecture, options: &StepOptions) -> Result<BuiltStep, St
         Step::Train => train::train(&mut signature, model, options, &settings)?,
         Step::Prefill | Step::Decode | Step::Forward => infer(&mut signature, model, options, &settings),
     };
-    Ok(BuiltStep { module: Module::new(options.parallel.mesh(), signature.finish()), model_flops })
+    let mut main = signature.finish();
+    if options.has_fp8_products() {
+        main.body = fp8::narrow_products(&main.body);
+    }
+    Ok(BuiltStep { module: Module::new(options.parallel.mesh(), main), model_flops })
 }
 
 impl StepOptions {
@@ -99,12 +109,32 @@ impl StepOptions {
 
 /// Refuses the `options` that [`step`] would, without building anything.
 pub fn check(model: &Architecture, options: &StepOptions) -> Result<(), StepError> {
-    let StepOptions { batch, seq, dtype, microbatch, .. } = *options;
-    let sizes = [("--batch", batch), ("--seq", seq), ("--microbatch", microbatch.unwrap_or(1))];
+    let StepOptions { step, batch, seq, dtype, microbatch, context, .. } = *options;
+    let sizes = [
+        ("--batch", batch),
+        ("--seq", seq),
+        ("--microbatch", microbatch.unwrap_or(1)),
+        ("--context", context.unwrap_or(1)),
+    ];
     if let Some((option, _)) = sizes.into_iter().find(|&(_, size)| size == 0) {
         return Err(StepError::Zero(option));
     }
-    if !matches!(dtype, ElementType::BF16 | ElementType::F16 | ElementType::F32 | ElementType::F64) {
+    let misplaced = [
+        ("--weight-dtype", "prefill, decode or forward", options.weight_dtype.is_some() && step == Step::Train),
+        (
+            "--cache-dtype",
+            "prefill or decode",
+            options.cache_dtype.is_some() && matches!(step, Step::Train | Step::Forward),
+        ),
+        ("--context", "decode", context.is_some() && step != Step::Decode),
+    ];
+    if let Some((option, steps, _)) = misplaced.into_iter().find(|&(.., is_misplaced)| is_misplaced) {
+        return Err(StepError::OtherStep { option, steps });
+    }
+    if let Some(context) = context.filter(|&context| context > seq) {
+        return Err(StepError::Context { context, seq });
+    }
+    if !matches!(options.compute(), ElementType::BF16 | ElementType::F16 | ElementType::F32 | ElementType::F64) {
         return Err(StepError::Dtype(dtype));
     }
     if let Some(learned) = model.learned_positions.filter(|&learned| seq > learned) {
@@ -121,12 +151,12 @@ pub fn check(model: &Architecture, options: &StepOptions) -> Result<(), StepErro
 
 /// Adds a step without gradients, and gives its model FLOPs.
 fn infer(main: &mut Signature, model: &Architecture, options: &StepOptions, settings: &Settings) -> f64 {
-    let StepOptions { step, batch, seq, dtype, .. } = *options;
-    let weights: Vec<_> = model.weights().iter().map(|array| main.array("", array, dtype)).collect();
-    let arrays = if step == Step::Forward { Vec::new() } else { model.cache(batch, seq) };
-    let cache = arrays.iter().map(|array| match step {
-        Step::Decode => main.array("", array, dtype),
-        _ => main.b.fill_float(0.0, array.ty(dtype)),
+    let StepOptions { step, batch, .. } = *options;
+    let weights = Vec::from_iter(options.weights(model).iter().map(|(array, element)| main.array("", array, *element)));
+    let arrays = options.cache(model);
+    let cache = arrays.iter().map(|(array, element)| match step {
+        Step::Decode => main.array("", array, *element),
+        _ => main.b.fill_float(0.0, array.ty(*element)),
     });
     let cache: Vec<_> = cache.collect();
     let tokens =
@@ -136,7 +166,7 @@ fn infer(main: &mut Signature, model: &Architecture, options: &StepOptions, sett
     let inputs = Inputs { weights: &weights, tokens, cache: &cache, position, last_only: step == Step::Prefill };
     let outputs = forward(&mut main.b, model, settings, inputs);
     main.result("logits", outputs.logits, &[Batch, ResidualSequence, Vocab]);
-    for ((array, &old), new) in arrays.iter().zip(&cache).zip(outputs.cache) {
+    for (((array, _), &old), new) in arrays.iter().zip(&cache).zip(outputs.cache) {
         if step == Step::Decode { main.update(old, new) } else { main.result(&array.name, new, &array.dims) }
     }
     outputs.model_flops

@@ -18,7 +18,7 @@ pub struct StepOptions {
     pub batch: usize,
     /// The tokens in each; for [`Step::Decode`], the room in the cache.
     pub seq: usize,
-    /// The type of activations, and of weights as they are used.
+    /// The type of activations, and of weights as they are used. `f8E4M3FN` is bf16 with the layers' products in fp8.
     pub dtype: ElementType,
     /// What the matrices are stored in, if not in `dtype`. Training has no such weights.
     pub weight_dtype: Option<Narrow>,

@@ -22,7 +22,7 @@ pub(super) fn train(
     options: &StepOptions,
     settings: &Settings,
 ) -> Result<f64, StepError> {
-    let (arrays, master) = (model.weights(), master_type(options.dtype));
+    let (arrays, master) = (model.weights(), master_type(options.compute()));
     let trained: Vec<_> = (0..arrays.len()).filter(|&at| arrays[at].is_trained()).collect();
     let weights: Vec<_> = arrays.iter().map(|array| main.array("", array, master)).collect();
     let [means, variances] = ["adam.mean.", "adam.variance."]
@@ -35,7 +35,7 @@ pub(super) fn train(
     // Matrices are narrowed once, while they are split, so that they and their gradients travel in the narrow type.
     main.b.origin = named("weights");
     let narrow = |(array, &weight): (&Array, &Value)| {
-        main.b.convert(weight, if is_matrix(array) && array.part != Part::Router { options.dtype } else { master })
+        main.b.convert(weight, if is_matrix(array) && array.part != Part::Router { options.compute() } else { master })
     };
     let mut operands: Vec<_> = arrays.iter().zip(&weights).map(narrow).collect();
     let microbatches = options.microbatches();

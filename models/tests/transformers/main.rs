@@ -2,6 +2,7 @@
 
 mod case;
 mod checkpoints;
+mod narrow;
 
 use shardwright_graph::ElementType::{F32, I32};
 use shardwright_graph::eval::Tensor;
@@ -71,10 +72,8 @@ fn check_serving(case: &Case) {
         assert_close(&outputs[0], &column(&logits, length - 1), &format!("prefill, {parallel}"));
 
         let known = length - 3;
-        let ids = tokens.to_integers().into_iter().enumerate().filter(|(at, _)| at % length < known).map(|(_, id)| id);
-        let prompt = Tensor::from_integers(tokens.ty().with_size(1, known), ids);
         let prefill = build(case, &StepOptions { seq: known, ..options(case, Step::Prefill, Flash, "dp=1") });
-        let mut outputs = run(prefill, &[&case.weights[..], &[prompt]].concat());
+        let mut outputs = run(prefill, &[&case.weights[..], &[prompt(&tokens, known)]].concat());
         let decode = build(case, &options(case, Step::Decode, Flash, parallel));
         for (cache, array) in outputs[1..].iter_mut().zip(case.model.cache(tokens.shape()[0], length)) {
             *cache = with_room(cache, array.shape[2]);
@@ -95,9 +94,17 @@ fn check_training(case: &Case) {
     check_gradients(case, StepOptions { remat: Remat::Attention, ..options(case, Step::Train, Unfused, other) });
 }
 
-/// After the first step, Adam's mean is a tenth of the clipped gradient.
 fn check_gradients(case: &Case, options: StepOptions) {
-    let module = build(case, &options);
+    let (loss, gradients) = train(case, build(case, &options));
+    assert_close(&loss, &case.expected("loss"), &format!("loss, {options:?}"));
+    let expected = case.model.weights().into_iter().zip(case.gradients()).filter(|(array, _)| array.is_trained());
+    for (gradient, (array, expected)) in gradients.iter().zip(expected) {
+        assert_close(gradient, &expected, &format!("{}, {options:?}", array.name));
+    }
+}
+
+/// The loss, and the gradients of the trained weights. After the first step, Adam's mean is a tenth of the clipped one.
+fn train(case: &Case, module: Module) -> (Tensor, Vec<Tensor>) {
     let main = module.main().clone();
     let state = main.body.parameters().iter().skip(case.weights.len()).map(|&value| Tensor::zeros(main.body.ty(value)));
     let mut inputs: Vec<_> = case.weights.iter().cloned().chain(state).collect();
@@ -105,13 +112,12 @@ fn check_gradients(case: &Case, options: StepOptions) {
     let outputs = run(module, &inputs);
     let output = |name: &str| &outputs[main.results.iter().position(|port| port.name == Some(name.into())).unwrap()];
 
-    assert_close(output("loss"), &case.expected("loss"), &format!("loss, {options:?}"));
     let scale = 10.0 * output("gradient_norm").to_floats()[0].max(1.0);
-    for (array, expected) in case.model.weights().iter().zip(case.gradients()).filter(|(array, _)| array.is_trained()) {
+    let gradients = case.model.weights().into_iter().filter(|array| array.is_trained()).map(|array| {
         let mean = output(&format!("adam.mean.{}", array.name));
-        let gradient = Tensor::from_floats(mean.ty(), mean.to_floats().iter().map(|x| scale * x));
-        assert_close(&gradient, &expected, &format!("{}, {options:?}", array.name));
-    }
+        Tensor::from_floats(mean.ty(), mean.to_floats().iter().map(|x| scale * x))
+    });
+    (output("loss").clone(), gradients.collect())
 }
 
 /// One device, and two meshes of eight.
@@ -147,6 +153,15 @@ fn with_room(cache: &Tensor, length: usize) -> Tensor {
     let (values, width) = (cache.to_floats(), cache.shape()[3] * cache.shape()[4]);
     let pad = |row: &[f64]| [row, &vec![7.0; length * width - row.len()]].concat();
     Tensor::from_floats(cache.ty().with_size(2, length), values.chunks(cache.shape()[2] * width).flat_map(pad))
+}
+
+/// `tokens[:, :known]`.
+fn prompt(tokens: &Tensor, known: usize) -> Tensor {
+    let ids = tokens.to_integers();
+    Tensor::from_integers(
+        tokens.ty().with_size(1, known),
+        ids.chunks(tokens.shape()[1]).flat_map(|row| &row[..known]).copied(),
+    )
 }
 
 /// `tensor[:, at:at + 1]`.
