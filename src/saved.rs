@@ -13,7 +13,7 @@ use crate::{ModelStep, Options, RewriteSummary, SearchSummary};
 /// The start of a MessagePack array of four, and its first item. The version, the contents and the checksum follow.
 pub(crate) const MAGIC: &[u8] = b"\x94\xb0shardwright plan";
 /// Goes up whenever [`Contents`], or an IR type within it, changes.
-const FORMAT: u32 = 12;
+const FORMAT: u32 = 13;
 /// MessagePack's marker for 32 bits, so that the checksum is always the last four bytes.
 const CHECKSUM_MARKER: u8 = 0xce;
 

@@ -74,7 +74,7 @@ fn newer_and_damaged_plans_are_refused() {
     assert_snapshot!(check_stdin("plan -", newer) + &check_stdin("plan -", &file[..file.len() / 2]), @r"
     status 2
     stderr:
-    error: cannot read <stdin>: the plan has format 99, and this version reads format 12; upgrade Shardwright
+    error: cannot read <stdin>: the plan has format 99, and this version reads format 13; upgrade Shardwright
     status 2
     stderr:
     error: cannot read <stdin>: the plan is damaged: its checksum is wrong, so it was cut short or changed
