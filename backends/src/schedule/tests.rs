@@ -17,6 +17,7 @@ fn graph(tasks: &[(u64, u64, Option<u8>, Vec<usize>)]) -> TaskGraph {
             links: link.map(|link| 1 << link),
             heavy: link.is_none(),
             holds_core: false,
+            weight_bytes: None,
         });
     }
     graph
