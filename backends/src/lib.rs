@@ -3,6 +3,7 @@
 pub mod cpu;
 mod form;
 mod gpu;
+mod launches;
 #[cfg(test)]
 mod network_tests;
 mod regions;

@@ -98,8 +98,7 @@ pub(crate) fn time_code(code: Code, cluster: &Cluster) -> Result<Report, LowerEr
     }
     let play = |clock_hz: f64| {
         let machine = Machine::with_clock(cluster, clock_hz);
-        let tiles = (cluster.chip().kind == ChipKind::Gpu).then(|| TileModel::new(cluster.chip()));
-        let mut target = ClosedForm { cluster, machine, tiles };
+        let mut target = ClosedForm::new(cluster, machine);
         let program = schedule::program(code, Library::new(cluster, machine, &mut target))?;
         Ok(Report { step_cycles: None, ..machine.record_program(&program)? })
     };
@@ -109,10 +108,18 @@ pub(crate) fn time_code(code: Code, cluster: &Cluster) -> Result<Report, LowerEr
     }
 }
 
-struct ClosedForm<'a> {
+/// Kernels and collectives that are only their costs.
+pub(crate) struct ClosedForm<'a> {
     cluster: &'a Cluster,
     machine: Machine<'a>,
     tiles: Option<TileModel<'a>>,
+}
+
+impl<'a> ClosedForm<'a> {
+    pub fn new(cluster: &'a Cluster, machine: Machine<'a>) -> Self {
+        let tiles = (cluster.chip().kind == ChipKind::Gpu).then(|| TileModel::new(cluster.chip()));
+        Self { cluster, machine, tiles }
+    }
 }
 
 impl Target for ClosedForm<'_> {

@@ -5,9 +5,10 @@ use shardwright_simulator::{Addresses, Control, ControlKind, Exchange, Launch, P
 
 use super::{Action, BufferId, Flow, Home, Plan, Regions, Slot, offsets};
 
-/// Fills in the steps and results of `program`, whose arena starts at `base`.
-pub(super) fn emit(plan: &Plan, base: u64, program: &mut Program) {
-    let frame = Frame { plan, base, outside_bytes: base, parameters: &program.arguments.clone(), outputs: &[] };
+/// Fills in the steps and results of `program`, whose arena starts at `base`. Results that are given a buffer
+/// go to `outputs`.
+pub(super) fn emit(plan: &Plan, base: u64, outputs: &[u64], program: &mut Program) {
+    let frame = Frame { plan, base, outside_bytes: base, parameters: &program.arguments.clone(), outputs };
     program.results = frame.addresses(&plan.outputs);
     program.steps = frame.steps(program);
 }

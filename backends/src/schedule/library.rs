@@ -6,7 +6,7 @@ use cranelift_entity::PrimaryMap;
 use rustc_hash::FxHashMap;
 use shardwright_cluster::{ChipKind, Cluster};
 use shardwright_graph::analysis::{Group, GroupKind, Work, as_all_to_all, is_uncosted};
-use shardwright_graph::{Builder, Collective, Literal, MemorySpace, Op, Region, Type, Value, ValueList};
+use shardwright_graph::{Builder, Collective, ElementType, Literal, MemorySpace, Op, Region, Type, Value, ValueList};
 use shardwright_simulator::{
     Computation, HOST_ADDRESSES, Kernel, KernelId, KernelTime, Machine, Operation, Program, SimulateError, Uncosted,
     Unit, padded_bytes,
@@ -19,6 +19,16 @@ use crate::form::Form;
 pub(crate) trait Target {
     /// Whether collectives run beside kernels.
     fn overlaps(&self) -> bool;
+
+    /// Whether a real device runs the computations of its kernels, and hands over each result as a buffer of its own.
+    fn is_native(&self) -> bool {
+        false
+    }
+
+    /// The bytes that the kernel for a computation works in.
+    fn scratch(&mut self, _: &Computation) -> u64 {
+        0
+    }
 
     /// The bytes of memory that a tensor takes.
     fn bytes(&self, ty: Type) -> u64 {
@@ -150,8 +160,10 @@ impl<'a> Library<'a> {
         if is_uncosted(op) && modelled.is_none() {
             self.note_uncosted(region, group);
         }
-        let arguments = group.inputs.iter().chain(&group.outputs).map(|&value| region.ty(value)).collect();
+        let mut arguments: Vec<_> = group.inputs.iter().chain(&group.outputs).map(|&value| region.ty(value)).collect();
         let computation = self.computation(|| extract(region, group));
+        let scratch = computation.as_ref().map(|it| self.target.scratch(it)).filter(|&bytes| bytes > 0);
+        arguments.extend(scratch.map(|bytes| Type::new(&[bytes as usize], ElementType::UI8)));
         if group.kind != GroupKind::Transfer {
             let kernel = match modelled.or_else(|| self.target.cost(region, group)) {
                 Some((seconds, unit)) => stated(op, arguments, unit, self.machine.cycles(seconds)),
@@ -238,9 +250,9 @@ impl<'a> Library<'a> {
         stated(op, arguments, unit, self.machine.cycles(seconds))
     }
 
-    /// The one computation with the ops of `region`. Only a TPU's programs are executed, so no others need any.
+    /// The one computation with the ops of `region`. A program that is only timed needs none.
     fn computation(&mut self, region: impl FnOnce() -> Region) -> Option<Computation> {
-        let region = (self.cluster.chip().kind == ChipKind::Tpu).then(region)?;
+        let region = (self.cluster.chip().kind == ChipKind::Tpu || self.target.is_native()).then(region)?;
         Some(self.computations.entry(Form::of(&region)).or_insert_with(|| Computation(Arc::new(region))).clone())
     }
 

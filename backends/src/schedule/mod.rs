@@ -41,8 +41,10 @@ pub(crate) fn program(Code { region, donations }: Code, mut library: Library) ->
     let cluster = library.cluster;
     let ahead = library.target.overlaps().then(|| prefetch::fetch_ahead(region)).flatten();
     let region = ahead.as_ref().unwrap_or(region);
+    let is_native = library.target.is_native();
     let destination = |slot: Option<_>| match slot.and_then(|slot| region.parameter_number(slot)) {
         Some(at) => Destination::Parameter(at),
+        None if is_native => Destination::Given,
         None => Destination::Own,
     };
     let boundary = Boundary {
@@ -51,6 +53,8 @@ pub(crate) fn program(Code { region, donations }: Code, mut library: Library) ->
     };
     let arguments = region.parameters().iter().map(|&value| library.reserve(region, value)).collect();
     let argument_bytes = library.reserved;
+    let given = |(&to, &value)| if to == Destination::Given { library.reserve(region, value) } else { 0 };
+    let outputs: Vec<_> = boundary.destinations.iter().zip(region.outputs()).map(given).collect();
     let mut plan = storage::plan(region, &Schedule::with(region, cluster.products()), &boundary, &mut library)?;
     if library.requested > MOST_BYTES {
         return Err(LowerError::TooLarge);
@@ -67,7 +71,7 @@ pub(crate) fn program(Code { region, donations }: Code, mut library: Library) ->
     let memory_bytes = library.reserved + plan.extent;
     let base = library.reserved;
     let mut program = Program { arguments, argument_bytes, memory_bytes, ..library.finish() };
-    emit::emit(&plan, base, &mut program);
+    emit::emit(&plan, base, &outputs, &mut program);
     Ok(program)
 }
 

@@ -1,7 +1,6 @@
 //! The sequencers of all devices that run one program.
 //!
-//! Devices take each step together. Where a loop or a choice parts them, each subset runs on by itself, and they join
-//! again after it. An exchange does all its work as it starts: no order of its work could give other results, since
+//! An exchange does all its work as it starts: no order of its work could give other results, since
 //! whatever touches its buffers before it is awaited is reported.
 
 use shardwright_cluster::Cluster;
@@ -11,7 +10,7 @@ use shardwright_graph::{CollectiveKind, Donation, Located, Origin, Region, Type}
 use super::claims::Claims;
 use super::links::Links;
 use super::{Core, ExecuteError, Memory};
-use crate::{Computation, Control, ControlKind, ExchangeId, Launch, Program, Step};
+use crate::{Computation, Control, ExchangeId, Launch, Program, Sequencer};
 
 /// A program, with what it takes to call it.
 #[derive(Clone, Copy)]
@@ -51,7 +50,7 @@ impl Call<'_> {
         let memories = arguments.iter().map(load).collect();
         let mut sequencers = Sequencers { program, cluster, devices, memories, claims };
         let all: Vec<_> = (0..arguments.len()).collect();
-        sequencers.run(&program.steps, &all)?;
+        sequencers.play(&program.steps, &all)?;
         for (&address, &ty) in program.results.iter().zip(results) {
             sequencers.claims.read(address, ty).map_err(unplaced)?;
         }
@@ -68,53 +67,29 @@ struct Sequencers<'a> {
     claims: Claims<'a>,
 }
 
-impl Sequencers<'_> {
-    fn run(&mut self, steps: &[Step], running: &[usize]) -> Outcome {
-        for step in steps {
-            match *step {
-                Step::Run(ref launch) => self.launch(launch, running).map_err(|cause| launch.origin.error(cause))?,
-                Step::Start(id) => {
-                    self.start(id, running).map_err(|cause| self.program.exchanges[id].launch.origin.error(cause))?;
-                }
-                Step::Await(id) => self.claims.release(id).map_err(|cause| Origin::default().error(cause))?,
-                Step::Repeat(trips, ref body) => (0..trips).try_for_each(|_| self.run(body, running))?,
-                Step::Control(ref control) => self.control(control, running)?,
-            }
-        }
-        Ok(())
+impl Sequencer for Sequencers<'_> {
+    type Error = Located<ExecuteError>;
+
+    fn run(&mut self, launch: &Launch, running: &[usize]) -> Outcome {
+        self.launch(launch, running).map_err(|cause| launch.origin.error(cause))
     }
 
-    fn control(&mut self, control: &Control, running: &[usize]) -> Outcome {
-        if let (ControlKind::While, [(_, test), (_, body)]) = (control.kind, control.blocks.as_slice()) {
-            let mut looping = running.to_vec();
-            loop {
-                self.run(test, &looping)?;
-                looping = self.those_with(control, &looping, |scalar| scalar != 0)?;
-                if looping.is_empty() {
-                    return Ok(());
-                }
-                self.run(body, &looping)?;
-            }
-        }
-        let last = control.blocks.len().saturating_sub(1);
-        let branch = |scalar: i128| usize::try_from(scalar).map_or(last, |index| index.min(last));
-        let takers =
-            (0..control.blocks.len()).map(|at| self.those_with(control, running, |scalar| branch(scalar) == at));
-        let takers: Vec<_> = takers.collect::<Outcome<_>>()?;
-        let mut taken = control.blocks.iter().zip(&takers).filter(|(_, takers)| !takers.is_empty());
-        taken.try_for_each(|((_, block), takers)| self.run(block, takers))
+    fn start(&mut self, id: ExchangeId, running: &[usize]) -> Outcome {
+        self.exchange(id, running).map_err(|cause| self.program.exchanges[id].launch.origin.error(cause))
     }
 
-    /// The devices on which the scalar of `control` passes `test`.
-    fn those_with(&self, control: &Control, running: &[usize], test: impl Fn(i128) -> bool) -> Outcome<Vec<usize>> {
-        let Control { address, ty, .. } = *control;
+    fn finish(&mut self, id: ExchangeId) -> Outcome {
+        self.claims.release(id).map_err(|cause| Origin::default().error(cause))
+    }
+
+    fn scalar(&mut self, &Control { address, ty, .. }: &Control, device: usize) -> Outcome<i128> {
         self.claims.read(address, ty).map_err(|cause| Origin::default().error(cause))?;
-        let passes =
-            |&device: &usize| self.memories[device].read_tensor(address, ty).to_integers().into_iter().all(&test);
-        Ok(running.iter().copied().filter(passes).collect())
+        Ok(self.memories[device].read_tensor(address, ty).to_integers()[0])
     }
+}
 
-    fn start(&mut self, id: ExchangeId, running: &[usize]) -> Result<(), ExecuteError> {
+impl Sequencers<'_> {
+    fn exchange(&mut self, id: ExchangeId, running: &[usize]) -> Result<(), ExecuteError> {
         let exchange = &self.program.exchanges[id];
         // An all-to-all has a computation only if it is ragged, and then its instructions just stand for its load.
         let is_computed = self.program.kernels[exchange.launch.kernel].computation.is_some();
