@@ -1,13 +1,12 @@
 //! The forms of a program that only jaxlib reads. A Python process turns them into StableHLO text.
 
-use std::env;
 use std::ffi::OsStr;
 use std::io::{self, Write};
-use std::process::{Command, Stdio};
+use std::process::Stdio;
+
+use crate::python::{self, MISSING_PACKAGE};
 
 const SCRIPT: &str = include_str!("convert.py");
-/// The script's exit status when an import fails.
-const MISSING_PACKAGE: i32 = 3;
 const INSTALL_HINT: &str = "run `pip install jax flatbuffers`, or set SHARDWRIGHT_PYTHON to a Python that has them";
 
 const BYTECODE_MAGIC: &[u8] = b"ML\xefR";
@@ -25,7 +24,7 @@ enum Form {
 /// The StableHLO text of `bytes` if they are in one of jaxlib's forms, and otherwise `bytes` as they are.
 pub(crate) fn to_stablehlo(bytes: Vec<u8>) -> io::Result<Vec<u8>> {
     match Form::of(&bytes) {
-        Some(form) => form.convert(&bytes, &env::var_os("SHARDWRIGHT_PYTHON").unwrap_or_else(|| "python3".into())),
+        Some(form) => form.convert(&bytes, &python::interpreter()),
         None => Ok(bytes),
     }
 }
@@ -56,13 +55,9 @@ impl Form {
             let python = python.display();
             io::Error::other(format!("it is {what}, which needs JAX, but `{python}` failed ({cause}); {INSTALL_HINT}"))
         };
-        let mut child = Command::new(python)
-            .args(["-c", SCRIPT, self.into()])
+        let mut child = python::command(python, SCRIPT)
+            .arg(<&str>::from(self))
             .env("JAX_PLATFORMS", "cpu")
-            // Otherwise `-c` imports from the working directory.
-            .env("PYTHONSAFEPATH", "1")
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
             .stderr(Stdio::piped())
             .spawn()
             .map_err(|error| missing(&error.to_string()))?;

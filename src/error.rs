@@ -122,6 +122,8 @@ pub enum Cause {
     #[error("{0}{remedy}", remedy = if *.0 == ExportError::NoSpmdForm { "; --emit modules gives one module for each region" } else { "" })]
     Export(#[from] ExportError),
     #[error(transparent)]
+    Xla(#[from] crate::XlaError),
+    #[error(transparent)]
     Lower(#[from] LowerError),
     #[error(transparent)]
     Evaluate(#[from] Located<EvalError>),

@@ -14,7 +14,7 @@ use shardwright_rewrite::repeat_steps;
 
 use crate::model::Weights;
 use crate::pipeline::Pipeline;
-use crate::{Cause, Error, Options, Program, arrays, memory, units};
+use crate::{Cause, Error, Options, Program, arrays, jax, memory, placement, units};
 
 /// The chip of the cluster when none is named.
 const DEFAULT_CHIP: &str = "cpu";
@@ -34,6 +34,8 @@ pub enum Backend {
     Reference,
     /// The TPU instructions that `plan` times, on every device's simulated memory
     TpuSim,
+    /// The exported program, compiled by XLA for the devices that JAX has
+    Xla,
 }
 
 /// The arguments of a run, as whole arrays.
@@ -61,6 +63,8 @@ pub struct RunOptions {
     /// A model's Hugging Face checkpoint: a `.safetensors` file, or a folder of shards. The inputs are then only the
     /// arguments after the weights.
     pub weights: Option<PathBuf>,
+    /// The processes that share the run.
+    pub hosts: jax::Hosts,
 }
 
 /// What [`run`] gives.
@@ -97,6 +101,14 @@ impl Inputs {
             Self::Tensors(tensors) => Ok(tensors),
         }
     }
+
+    /// The same, where `weights` give the first arguments.
+    pub(crate) fn load_after(self, weights: Option<Weights>, module: &Module) -> Result<Vec<Tensor>, Cause> {
+        match weights {
+            Some(weights) => weights.arguments(module.main(), |others| self.load(&Module::new(module.mesh, others))),
+            None => self.load(module),
+        }
+    }
 }
 
 impl Run {
@@ -109,18 +121,25 @@ impl Run {
 
 fn execute(program: &Program, inputs: Inputs, run: &RunOptions, options: &Options) -> Result<Run, Cause> {
     let start = Instant::now();
-    let mut options = options.clone();
+    run.hosts.check(run.backend)?;
+    let is_xla = run.backend == Backend::Xla;
+    let mut options = if is_xla { placement::for_xla(program, options) } else { options.clone() };
     let weights = run.weights.as_ref().map(|path| Weights::open(program, path, &inputs, &mut options)).transpose()?;
     let chip = if run.backend == Backend::TpuSim { DEFAULT_TPU } else { DEFAULT_CHIP };
     let begin = if run.backend == Backend::Reference { Pipeline::start } else { Pipeline::optimized };
     let pipeline = start_for(&inputs, &options, |options| begin(program, options, chip))?;
-    memory::check_run(&pipeline.module, matches!(inputs, Inputs::Tensors(_)) && weights.is_none())?;
+    if !is_xla {
+        memory::check_run(&pipeline.module, matches!(inputs, Inputs::Tensors(_)) && weights.is_none())?;
+    }
     let Pipeline { mut module, cluster, .. } =
         if run.backend == Backend::Reference { pipeline } else { pipeline.partition()? };
     let (steps, state) = (run.steps.unwrap_or(NonZeroUsize::MIN), module.main().state());
     if steps.get() > 1 && state.iter().all(Option::is_none) {
         let only = "to a program with state: a variable that it writes, or a donated argument that a result replaces";
         return Err(Cause::Inapplicable { option: "--steps", only });
+    }
+    if is_xla {
+        return jax::run(&module, inputs, weights, run, start);
     }
     // State that must move between devices after each step does so as whole arrays. The simulator runs just the
     // program that is timed, which is one step.
@@ -130,10 +149,7 @@ fn execute(program: &Program, inputs: Inputs, run: &RunOptions, options: &Option
     let compile_seconds = start.elapsed().as_secs_f64();
 
     let seed = if let Inputs::Random(seed) = inputs { Some(seed) } else { None };
-    let inputs = match weights {
-        Some(weights) => weights.arguments(module.main(), |others| inputs.load(&Module::new(module.mesh, others)))?,
-        None => inputs.load(&module)?,
-    };
+    let inputs = inputs.load_after(weights, &module)?;
     let launch = |inputs: &[Tensor]| match &executable {
         Some(executable) => executable.run(inputs),
         None if run.backend == Backend::Reference => eval::evaluate(&module, inputs),

@@ -6,6 +6,7 @@ a built-in model's name; or StableHLO text.
 
 from __future__ import annotations
 
+import os
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -101,12 +102,14 @@ def diff(before: Plan, after: Plan, *, max_slowdown: float | None = None, allow_
 
 
 def run(program: Any, /, *args: Any, backend: str = "cpu", **options: Unpack[Options]) -> Any:
-    """Executes a program on this machine with our own backends, and returns NumPy arrays.
+    """Executes a program on this machine with one of the backends, and returns NumPy arrays.
 
     A function takes its own arguments. Any other program takes one array for each of its arguments.
     """
     import numpy as np
 
+    if backend == "xla":
+        os.environ.setdefault("SHARDWRIGHT_PYTHON", sys.executable)
     source = load(program, args if is_function(program) else (), options.get("cluster") or "cpu:1")
     if source.in_tree is not None:
         import jax

@@ -1,5 +1,6 @@
 //! Files of named arrays: a run's inputs and outputs.
 
+mod blocks;
 mod checkpoint;
 mod names;
 mod npz;
@@ -12,6 +13,7 @@ use std::path::Path;
 use shardwright_graph::eval::Tensor;
 use shardwright_graph::{ElementType, Function, Port, Region, Shape, Type};
 
+pub(crate) use self::blocks::{Block, read_blocks};
 pub(crate) use self::checkpoint::Checkpoint;
 pub(crate) use self::names::result_names;
 use crate::error::{Cause, Error};
@@ -57,6 +59,10 @@ trait Arrays {
 
     /// Reads the array at this place in [`names`](Self::names), after checking its type and its size in the file.
     fn read(&mut self, at: usize, expected: Type) -> Result<Tensor, Unreadable>;
+
+    /// Checks the array as [`read`](Self::read) does, and says where its elements start in the file, if they lie there
+    /// plain, little-endian and row-major.
+    fn locate(&mut self, at: usize, expected: Type) -> Result<Option<u64>, Unreadable>;
 }
 
 enum Unreadable {
@@ -111,6 +117,16 @@ fn open<'a>(mut file: impl Read + Seek + 'a) -> Result<Box<dyn Arrays + 'a>, Arr
 }
 
 fn read(file: impl Read + Seek, main: &Function) -> Result<Vec<Tensor>, ArrayError> {
+    read_each(file, main, Tensor::zeros, |arrays, _, at, expected| arrays.read(at, expected))
+}
+
+/// What `take` makes of each argument of `main`, from its index, its array's place and its type. A token has no array.
+fn read_each<T>(
+    file: impl Read + Seek,
+    main: &Function,
+    token: fn(Type) -> T,
+    mut take: impl FnMut(&mut dyn Arrays, usize, usize, Type) -> Result<T, Unreadable>,
+) -> Result<Vec<T>, ArrayError> {
     let mut arrays = open(file)?;
     let names = arrays.names();
     let names::Matching { places, surplus } = names::assign(&names, main)?;
@@ -118,8 +134,8 @@ fn read(file: impl Read + Seek, main: &Function) -> Result<Vec<Tensor>, ArrayErr
     for (index, (place, expected)) in places.into_iter().zip(main.body.types(main.body.parameters())).enumerate() {
         let argument = main.argument_label(index);
         inputs.push(match place {
-            _ if expected.element() == ElementType::Token => Tensor::zeros(expected),
-            Some(at) => arrays.read(at, expected).map_err(|why| match why {
+            _ if expected.element() == ElementType::Token => token(expected),
+            Some(at) => take(&mut *arrays, index, at, expected).map_err(|why| match why {
                 Unreadable::Mismatch(given) => ArrayError::Mismatch { argument, expected, given },
                 Unreadable::Damaged(source) => ArrayError::Damaged { name: names[at].clone(), source },
             })?,

@@ -54,14 +54,7 @@ impl<R: Read + Seek> Arrays for Npz<R> {
     fn read(&mut self, at: usize, expected: Type) -> Result<Tensor, Unreadable> {
         let mut file = self.0.by_index(at).map_err(io::Error::other)?;
         let (header, element) = (Header::read(&mut file)?, expected.element());
-        let is_element = header.code == numpy_code(element) || (header.code == "f1" && element == ElementType::F8E5M2);
-        if !is_element || *header.shape != *expected.shape() {
-            return Err(Unreadable::Mismatch(describe(&header.shape, element_name(&header.code))));
-        }
-        let (needed, held) = (expected.elements() * element.width(), file.size().saturating_sub(header.size as u64));
-        if held != needed as u64 {
-            return Err(io::Error::other(format!("a {expected} takes {needed} bytes, but it has {held}")).into());
-        }
+        header.check(expected, file.size())?;
 
         let reversed: Shape = expected.shape().iter().rev().copied().collect();
         let stored = if header.column_major { expected.with_shape(&reversed) } else { expected };
@@ -79,9 +72,31 @@ impl<R: Read + Seek> Arrays for Npz<R> {
         }
         Ok(tensor)
     }
+
+    fn locate(&mut self, at: usize, expected: Type) -> Result<Option<u64>, Unreadable> {
+        let mut file = self.0.by_index(at).map_err(io::Error::other)?;
+        let header = Header::read(&mut file)?;
+        header.check(expected, file.size())?;
+        let is_plain = file.compression() == CompressionMethod::Stored && !header.big_endian && !header.column_major;
+        Ok(is_plain.then(|| file.data_start() + header.size as u64))
+    }
 }
 
 impl Header {
+    /// Checks that this header, in a `.npy` file of `file_bytes`, is that of an `expected` array.
+    fn check(&self, expected: Type, file_bytes: u64) -> Result<(), Unreadable> {
+        let element = expected.element();
+        let is_element = self.code == numpy_code(element) || (self.code == "f1" && element == ElementType::F8E5M2);
+        if !is_element || *self.shape != *expected.shape() {
+            return Err(Unreadable::Mismatch(describe(&self.shape, element_name(&self.code))));
+        }
+        let (needed, held) = (expected.elements() * element.width(), file_bytes.saturating_sub(self.size as u64));
+        if held != needed as u64 {
+            return Err(io::Error::other(format!("a {expected} takes {needed} bytes, but it has {held}")).into());
+        }
+        Ok(())
+    }
+
     fn read(file: &mut impl Read) -> io::Result<Self> {
         let malformed = || io::Error::other("it does not start with a .npy header");
         let (mut start, mut length) = ([0; NPY_MAGIC.len() + NPY_VERSION.len()], [0; size_of::<u32>()]);

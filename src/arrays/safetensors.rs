@@ -65,12 +65,17 @@ impl<R: Read + Seek> Arrays for Safetensors<R> {
     }
 
     fn read(&mut self, at: usize, expected: Type) -> Result<Tensor, Unreadable> {
+        self.locate(at, expected)?;
+        Ok(self.elements(at, expected)?)
+    }
+
+    fn locate(&mut self, at: usize, expected: Type) -> Result<Option<u64>, Unreadable> {
         let (_, info) = &self.arrays[at];
         if dtype(expected.element()) != Some(info.dtype) || info.shape != expected.shape() {
             let element = element(info.dtype).map_or(format!("packed {:?}", info.dtype), |known| known.to_string());
             return Err(Unreadable::Mismatch(describe(&info.shape, &element)));
         }
-        Ok(self.elements(at, expected)?)
+        Ok(Some(self.data_start + info.data_offsets.0 as u64))
     }
 }
 

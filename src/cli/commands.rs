@@ -144,6 +144,8 @@ pub struct Run {
     time: Option<usize>,
     #[command(flatten)]
     job: Job,
+    #[command(flatten)]
+    hosts: crate::Hosts,
 }
 
 impl Command {
@@ -271,6 +273,7 @@ impl Run {
             time: self.time.unwrap_or(0),
             named_outputs: self.named_outputs,
             weights: self.weights,
+            hosts: self.hosts,
         };
         let mut run = crate::run(&program, inputs, &run_options, &self.job.options)?;
         run.compile_seconds += load_seconds;
@@ -279,7 +282,9 @@ impl Run {
         }
         match self.output {
             Some(file) => {
-                unless_closed(run.write_outputs(&file))?;
+                if run_options.hosts.has_results() {
+                    unless_closed(run.write_outputs(&file))?;
+                }
                 // The file may be standard output itself, so nothing is printed that was not asked for.
                 if terminal.json || self.time.is_some() { terminal.answer(&run) } else { Ok(()) }
             }

@@ -29,6 +29,7 @@ mod sweep;
 mod traces;
 mod trends;
 mod weights;
+mod xla;
 
 use std::path::Path;
 
@@ -79,6 +80,7 @@ fn list_shows_one_topic() {
       cpu        Every device of the plan in this process, with real collectives
       reference  The plain meaning of each op, without rewriting or partitioning
       tpu-sim    The TPU instructions that `plan` times, on every device's simulated memory
+      xla        The exported program, compiled by XLA for the devices that JAX has
     ");
 }
 
@@ -96,7 +98,8 @@ fn everything_listed_is_accepted() {
     for stage in names("stages") {
         assert_eq!(json(&format!("compile mlp.mlir --cluster tpu-v5e:8 --emit {stage}"))["stage"], stage);
     }
-    for backend in names("backends") {
+    // The Python tests run the one that needs JAX.
+    for backend in names("backends").into_iter().filter(|&name| name != "xla") {
         assert_eq!(json(&format!("run matmul.mlir --backend {backend}"))["backend"], backend);
     }
     assert!(names("rules").contains(&"involution"));

@@ -130,7 +130,8 @@ pub fn evaluate_on(
     interpreter::run_main(backend, module, &variables::Variables::new(inputs))
 }
 
-fn check_inputs(module: &Module, inputs: &[Tensor]) -> Result<(), Located<EvalError>> {
+/// Checks that there is one input of the right type for each argument of `module`.
+pub fn check_inputs(module: &Module, inputs: &[Tensor]) -> Result<(), Located<EvalError>> {
     let body = &module.main().body;
     let (expected, given) = (body.parameters().len(), inputs.len());
     if expected != given {
