@@ -98,9 +98,7 @@ impl Block<'_> {
             let buffer = self.b.transpose(buffer, &[1, 0, 2, 3][..rank]);
             self.b.reshape(buffer, &merged[..rank])
         });
-        let before = self.flops;
         let outputs = self.visit(sent, wanted, Split { groups: rest, ..split }, Load::balanced(even / room as f64));
-        self.flops = before + (self.flops - before) * even / room as f64;
         let outputs = self.b.reshape(outputs, &[shards, groups, room, embed]);
         let outputs = self.b.transpose(outputs, &[1, 0, 2, 3]);
         let outputs = self.exchange(outputs, away, home);
