@@ -131,7 +131,7 @@ fn a_searched_plan_gives_the_results_of_one_device() {
 
 #[test]
 fn rewriting_never_makes_a_plan_slower() {
-    let program = "../../../examples/qwen3_train.mlir.gz --cluster tpu-v5e:8 --strategy propagate";
+    let program = "../../../examples/qwen3_train.mlir.gz --cluster tpu-v4:8 --strategy propagate";
     // The first saturation loses on this step, and the rules on collectives more than make up for that.
     let options = ["", "--no-rule combine-small,widen-last,factor-out", "--no-rewrite"];
     let [default, losing, plain] = options.map(|option| json(&format!("plan {program} {option}")));

@@ -88,7 +88,7 @@ fn a_bad_problem_is_refused_with_its_cause() {
     error: cannot read <stdin>: edge 0 names node 2, but there are 2 nodes, numbered from 0
     error: cannot read <stdin>: edge 0 has 3 costs, but its nodes have 2 x 2 strategies
     error: cannot read missing.json: No such file or directory (os error 2)
-    error: invalid value 'nan' for '--seconds <S>': expected a number of seconds, such as 0.5 or 60
+    error: invalid value 'nan' for '--seconds <S>': `nan` is not a time; write seconds, or a number and a unit such as 20ms
 
     For more information, try '--help'.
     ");
