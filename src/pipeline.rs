@@ -184,7 +184,8 @@ impl<'a> Pipeline<'a> {
         let (module, order) = stages::cut(module, &options, step.is_some())?;
         let module = if options.model.stages() > 1 { module } else { placement::place(module, &cluster, &options)? };
         let mut module = replicas::wrap(replicas, module, &options)?;
-        module.mesh = target::assign(module.mesh, &options.devices)?;
+        let assigned = target::assign(module.mesh, &options.devices)?;
+        graph::eval::renumber_devices(&mut module, assigned);
         graph::analysis::balance_experts(&mut module, options.imbalance.unwrap_or(1.0));
         let cluster = cluster.with_device_order(module.mesh.device_ids);
         // A cluster file may have changed under its name.
@@ -216,7 +217,7 @@ impl<'a> Pipeline<'a> {
         partitioner::check_channels(&module)?;
         let own = Options { mesh: Some(module.mesh), ..options.clone() };
         let (mesh, cluster) = target::settle(module.mesh, 1, &own, default_chip, known)?;
-        module.mesh = target::assign(mesh, &options.devices)?;
+        graph::eval::renumber_devices(&mut module, target::assign(mesh, &options.devices)?);
         graph::analysis::balance_experts(&mut module, options.imbalance.unwrap_or(1.0));
         let cluster = options.extensions.price(cluster).with_device_order(module.mesh.device_ids);
         Ok(Self::new(module, cluster, options))

@@ -2,6 +2,7 @@
 //!
 //! A Pallas kernel is compiled for the tiles of its `shard_map`, so it gets a fixed cost and no rule.
 
+use shardwright_graph::analysis::grouped_product;
 use shardwright_graph::{DescribeError, Description, Type};
 
 use super::{Call, CallModel, attention, paged};
@@ -61,7 +62,7 @@ fn pallas(call: &Call) -> Option<Description> {
     } else if name == "ragged_paged_attention_kernel" {
         paged::ragged(call)
     } else {
-        grouped_product(call).or_else(|| own_estimate(call))
+        megablox(call).or_else(|| own_estimate(call))
     }
 }
 
@@ -78,18 +79,9 @@ fn own_estimate(call: &Call) -> Option<Description> {
     (description != Description::default() && figure("remote_bytes_transferred").is_none()).then_some(description)
 }
 
-/// Megablox's `gmm`, or `tgmm` for its weights' gradient, with every row in use. Their name is only `kernel`, so they
-/// are told by their operands: the number of tiles, the groups' offsets, each tile's group and rows, and the first group.
-fn grouped_product(call: &Call) -> Option<Description> {
-    let ([tiles, offsets, groups, rows, first], [left, right, ..]) = call.operands.split_first_chunk()? else {
-        return None;
-    };
-    let are_tables = [tiles, offsets, groups, rows, first].iter().all(|ty| ty.element().integer_range().is_some());
-    (are_tables && tiles.rank() == 0 && offsets.rank() == 1 && groups == rows && first.shape() == [1]).then_some(())?;
-    let columns = match (left.rank(), right.rank(), call.results.first()?.shape()) {
-        (2, 3, &[_, columns]) | (2, 2, &[_, _, columns]) => columns,
-        _ => return None,
-    };
+/// A grouped matmul of megablox, with every row in use.
+fn megablox(call: &Call) -> Option<Description> {
+    let (left, columns) = grouped_product(call.operands, call.results)?;
     let flops = 2.0 * left.elements() as f64 * columns as f64;
     Some(Description { flops: Some(flops.into()), ..own_estimate(call).unwrap_or_default() })
 }

@@ -36,6 +36,36 @@ fn a_partitioned_exchange_gives_the_results_of_a_plain_one() {
 }
 
 #[test]
+fn an_exchange_keeps_its_positions_under_other_device_ids() {
+    let text = check("run experts.mlir --devices 2,0,3,1");
+    assert!(text.contains("out0: tensor<i32> [0]"), "{text}");
+    let export = check("compile experts.mlir --devices 2,0,3,1 --emit partitioned");
+    assert_eq!(export.matches("backend_config = {replica_groups = dense<[[2, 0, 3, 1]]> : ").count(), 2, "{export}");
+}
+
+#[test]
+fn the_pairs_of_a_send_are_renumbered_in_both_spellings() {
+    for (before, after) in [
+        (
+            "source_target_pairs = dense<[[0, 1], [3, 0]]> : tensor<2x2xi64>",
+            "dense<[[2, 0], [1, 2]]> : tensor<2x2xi64>",
+        ),
+        (r#"mhlo.frontend_attributes = {_xla_send_recv_source_target_pairs = "{{0,1},{3,0}}"}"#, r#""{{2,0},{1,2}}"}"#),
+    ] {
+        let send = format!(
+            r#"%token = stablehlo.after_all : !stablehlo.token
+            %posted = "stablehlo.send"(%x, %token) {{channel_handle = #stablehlo.channel_handle<handle = 9, type = 1>,
+                {before}}} : (tensor<8x256xi32>, !stablehlo.token) -> !stablehlo.token
+            %fetched:2 = "stablehlo.recv"(%posted) {{channel_handle = #stablehlo.channel_handle<handle = 9, type = 1>,
+                {before}}} : (!stablehlo.token) -> (tensor<8x256xi32>, !stablehlo.token)
+            %starts ="#
+        );
+        let export = check_stdin("compile - --devices 2,0,3,1 --emit partitioned", PROGRAM.replace("%starts =", &send));
+        assert_eq!(export.matches(after).count(), 2, "{export}");
+    }
+}
+
+#[test]
 fn a_balanced_exchange_costs_what_a_plain_one_does() {
     for chip in ["tpu-v5e", "h100", "ideal"] {
         let summary = json(&format!("plan experts.mlir --cluster {chip}:4 --no-rewrite"));

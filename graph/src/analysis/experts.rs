@@ -41,6 +41,21 @@ pub fn as_all_to_all(region: &Region, node: &Node) -> Option<(Collective, Type)>
     Some((Collective { kind, groups }, larger.with_shape(&[groups.size(), part.max(1)])))
 }
 
+/// The left matrix and the result's columns, if a kernel of these types is megablox's `gmm`, or `tgmm` for its weights'
+/// gradient. Their name is only `kernel`, so they are told by their first operands: the number of tiles, the groups'
+/// offsets, each tile's group and rows, and the first group.
+pub fn grouped_product(operands: &[Type], results: &[Type]) -> Option<(Type, usize)> {
+    let ([tiles, offsets, groups, rows, first], &[left, right, ..]) = operands.split_first_chunk()? else {
+        return None;
+    };
+    let are_tables = [tiles, offsets, groups, rows, first].iter().all(|ty| ty.element().integer_range().is_some());
+    (are_tables && tiles.rank() == 0 && offsets.rank() == 1 && groups == rows && first.shape() == [1]).then_some(())?;
+    match (left.rank(), right.rank(), results.first()?.shape()) {
+        (2, 3, &[_, columns]) | (2, 2, &[_, _, columns]) => Some((left, columns)),
+        _ => None,
+    }
+}
+
 /// A dimension of a value, numbered through all regions.
 type Dim = usize;
 
@@ -227,16 +242,9 @@ fn is_call_of(node: &Node, target: &str) -> bool {
     matches!(node.op, Op::CustomCall(call) if call.target.as_str() == target)
 }
 
-/// The matrices of rows of a grouped matmul. Such a kernel takes tables of its groups, and then has two or more
-/// matrices with as many rows, and stacks of a matrix for each group.
+/// The matrices of rows of a grouped matmul, from its left operand on.
 fn grouped_rows(region: &Region, node: &Node) -> Option<SmallVec<[Value; 4]>> {
-    let values = || node.operands.iter().copied().chain(node.results.iter());
-    let of_rank = |rank: usize| values().filter(move |&value| region.ty(value).rank() == rank);
-    let matrices: SmallVec<[Value; 4]> = of_rank(2).collect();
-    let height = |&matrix: &Value| region.ty(matrix).shape()[0];
-    let is_grouped = matrices.len() >= 2
-        && matrices.iter().all(|matrix| height(matrix) == height(&matrices[0]))
-        && of_rank(1).any(|table| region.ty(table).element().integer_range().is_some())
-        && of_rank(3).next().is_some();
-    is_grouped.then_some(matrices)
+    let (left, _) = grouped_product(&region.types(&node.operands), &region.result_types(node))?;
+    let values = node.operands.iter().copied().chain(node.results.iter());
+    Some(values.filter(|&value| matches!(region.ty(value).shape(), &[rows, _] if rows == left.shape()[0])).collect())
 }

@@ -57,6 +57,7 @@ pub use dot::Matrices;
 pub use random::random_inputs;
 pub use tensor::{Tensor, check_memory};
 pub(crate) use transfer::exchange_groups;
+pub use transfer::renumber_devices;
 
 use crate::{Attributes, ElementType, Located, Module, Op, Origin, Type};
 
