@@ -20,7 +20,7 @@ HOST_TIMEOUT = 20
 
 # The state `w` comes in by rows and leaves by columns, `x` is donated without being state, and `u` splits unevenly.
 STEP = """
-sdy.mesh @mesh = <["d"=4]>
+sdy.mesh @mesh = <["d"=4], device_ids=[1, 0, 3, 2]>
 func.func @main(
     %w: tensor<8x8xf32> {sdy.sharding = #sdy.sharding<@mesh, [{"d"}, {}]>, tf.aliasing_output = 0 : i32},
     %x: tensor<4x8xf32> {sdy.sharding = #sdy.sharding<@mesh, [{}, {"d"}]>, jax.buffer_donor = true},
@@ -61,11 +61,15 @@ def run(*words):
     return subprocess.run([*COMMAND, "--backend=xla", *words], capture_output=True, text=True, check=False)
 
 
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
 @contextlib.contextmanager
 def hosts(line, **environment):
     """Starts two processes on loopback. Each finds its number in the place of `{}`."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        group = f"--coordinator 127.0.0.1:{probe.getsockname()[1]} --processes 2 --host-timeout {HOST_TIMEOUT}"
+    group = f"--coordinator {free_address()} --processes 2 --host-timeout {HOST_TIMEOUT}"
     with contextlib.ExitStack() as stack:
         processes = []
         for at in range(2):
@@ -93,7 +97,7 @@ def test_steps_carry_their_state_and_timed_runs_leave_the_results():
     check_steps("out.npz", 3)
 
 
-def test_every_element_type_goes_there_and_back():
+def test_every_element_type_goes_there_and_back_on_one_host_and_on_two():
     types = [f"tensor<8x{element}>" for element in ELEMENTS]
     sharding = '{sdy.sharding = #sdy.sharding<@mesh, [{"d"}]>}'
     arguments = ", ".join(f"%a{at}: {ty} {sharding}" for at, ty in enumerate(types))
@@ -109,6 +113,9 @@ def test_every_element_type_goes_there_and_back():
     assert done.returncode == 0, done.stderr
     with np.load("out.npz") as outputs:
         assert [it.tobytes() for it in outputs.values()] == [*(it.tobytes() for it in arrays), b""]
+    with hosts("types.mlir --inputs types.npz") as processes:
+        assert [ending(it) for it in processes] == [(0, "")] * 2
+    assert Path("out0.npz").read_bytes() == Path("out.npz").read_bytes()
 
 
 def test_the_package_runs_a_function():
@@ -138,6 +145,12 @@ def test_two_hosts_need_only_their_own_shards():
         assert [ending(it) for it in processes] == [(0, "")] * 2
     check_steps("out0.npz", 3)
     assert not Path("out1.npz").exists()
+
+
+def test_a_host_that_never_joins_is_given_up():
+    done = run("step.mlir", f"--coordinator={free_address()}", "--processes=2", "--process=0", "--host-timeout=2")
+    assert done.returncode == 2
+    assert "later than --host-timeout allows" in done.stderr
 
 
 def test_hosts_with_different_work_both_refuse():

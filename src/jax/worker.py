@@ -18,6 +18,7 @@ import sys
 import threading
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 # The exit statuses that the caller knows. With both, the last line of standard error is the cause.
@@ -26,6 +27,7 @@ EXPLAINED = 4
 
 LENGTH_BYTES = 8
 TOKEN = "!stablehlo.token"
+NARROW = re.compile("(u?i|f)[246](?![0-9])")
 LOOPBACK = re.compile(r"localhost|127(\.\d+){3}|\[::1\]")
 
 # Where a block starts, and its shape.
@@ -55,18 +57,23 @@ class Caller:
         os._exit(1)
 
 
+@dataclass(frozen=True)
 class Port:
-    """An argument or a result, as XLA has laid it out."""
+    """An argument or a result, as XLA has laid it out on the devices."""
 
-    def __init__(self, about: dict[str, Any], devices: Sequence[Any], layout: Any) -> None:
+    element: str
+    shape: tuple[int, ...]
+    on_host: bool
+    donated: bool
+    devices: tuple[Any, ...]
+    layout: Any
+
+    @functools.cached_property
+    def sharding(self) -> Any:
+        """The layout as JAX takes it."""
         from jax.extend.sharding import GSPMDSharding
 
-        # JAX passes a token as an empty array.
-        self.is_token = about["element"] == TOKEN
-        self.shape = (0,) if self.is_token else tuple(about["shape"])
-        self.dtype = numpy_name(about["element"])
-        self.donated = about["donated"]
-        self.sharding = GSPMDSharding(devices, layout, memory_kind="pinned_host" if about["on_host"] else None)
+        return GSPMDSharding(self.devices, self.layout, memory_kind="pinned_host" if self.on_host else None)
 
     def blocks(self) -> dict[Any, Block]:
         """Returns the block that each device of this process holds."""
@@ -83,16 +90,38 @@ class Port:
 
     def place(self, data: dict[Block, bytes]) -> Any:
         """Returns the array on the devices, given the bytes of the wanted blocks."""
-        import jax
         import numpy as np
 
-        parts = []
-        for device, block in self.blocks().items():
-            part = np.frombuffer(data.get(block, b""), self.dtype).reshape(block[1])
-            target = jax.sharding.make_single_device_sharding(device, memory_kind=self.sharding.memory_kind)
+        def part(block: Block) -> Any:
+            elements = np.frombuffer(data.get(block, b""), numpy_name(self.element)).reshape(block[1])
             # A CPU device may use the array's own memory, and a later run needs what a donation overwrites.
-            parts.append(jax.device_put(part.copy() if self.donated else part, target))
-        return self.join(parts)
+            return elements.copy() if self.donated else elements
+
+        return self._put({device: part(block) for device, block in self.blocks().items()})
+
+    def take(self, array: Any, source: Port) -> Any:
+        """Returns the `array` of `source` in this layout and this memory."""
+        if (source.layout, source.on_host) == (self.layout, self.on_host):
+            return array
+        if NARROW.match(self.element):
+            # XLA's CPU collectives garble some packed types, so all of them travel as bytes.
+            wide = replace(source, element="ui8")
+            moved = replace(self, element="ui8").take(wide._put(array_parts(array, "uint8")), wide)
+            return self._put(array_parts(moved, array.dtype))
+        if source.on_host:
+            array = replace(source, on_host=False)._put(array_parts(array, array.dtype))
+        # JAX's own transfers between hosts do not take every layout, so XLA compiles one.
+        ty = "tensor<" + "x".join([*map(str, self.shape), self.element]) + ">"
+        text = f"""func.func @main(%x: {ty} {{mhlo.sharding = "{source.layout}"}})
+            -> ({ty} {{mhlo.sharding = "{self.layout}"}}) {{ return %x : {ty} }}"""
+        [parts] = execute(compiled(text, self.devices), [array])
+        return self._put({part.device: part for part in parts})
+
+    def _put(self, parts: dict[Any, Any]) -> Any:
+        import jax
+
+        within = functools.partial(jax.sharding.make_single_device_sharding, memory_kind=self.sharding.memory_kind)
+        return self.join([jax.device_put(part, within(device)) for device, part in parts.items()])
 
     def join(self, parts: Sequence[Any]) -> Any:
         """Returns the array of which this process's devices hold `parts`."""
@@ -104,25 +133,27 @@ class Port:
 class Executable:
     """The program, compiled for its devices."""
 
-    def __init__(self, job: dict[str, Any], text: str, devices: Sequence[Any]) -> None:
-        import numpy as np
-        from jax.extend import backend
-        from jaxlib import lapack, xla_client
+    def __init__(self, job: dict[str, Any], text: str, devices: tuple[Any, ...]) -> None:
+        from jaxlib.xla_client import HloSharding
 
-        if "@lapack_" in text:
-            # JAX does this as it lowers such a call.
-            lapack._lapack.initialize()
-        options = backend.get_compile_options(1, len(devices), np.array([devices]))
-        options.executable_build_options.use_spmd_partitioning = len(devices) > 1
-        options.executable_build_options.use_shardy_partitioner = True
-        self._loaded = devices[0].client.compile_and_load(text, xla_client.DeviceList(tuple(devices)), options)
+        def ports(abouts: Sequence[dict[str, Any]], protos: Sequence[Any] | None) -> list[Port]:
+            is_split = abouts and len(devices) > 1
+            layouts = map(HloSharding.from_proto, protos or ()) if is_split else [HloSharding.replicate()] * len(abouts)
+            return [
+                # JAX passes a token as an empty array.
+                Port(
+                    it["element"],
+                    (0,) if it["element"] == TOKEN else tuple(it["shape"]),
+                    it["on_host"],
+                    it["donated"],
+                    devices,
+                    layout,
+                )
+                for it, layout in zip(abouts, layouts, strict=True)
+            ]
 
-        def ports(abouts: Sequence[dict[str, Any]], layouts: Sequence[Any] | None) -> list[Port]:
-            if not abouts or not layouts or len(devices) == 1:
-                layouts = [xla_client.HloSharding.replicate()] * len(abouts)
-            return [Port(about, devices, layout) for about, layout in zip(abouts, layouts, strict=True)]
-
-        # These are the plan's, except that XLA splits an argument or a result only evenly.
+        self._loaded = compiled(text, devices)
+        # These are the plan's layouts, except that XLA splits an argument or a result only evenly.
         self.arguments = ports(job["arguments"], self._loaded.get_parameter_shardings())
         self.results = ports(job["results"], self._loaded.get_output_shardings())
         self._state, self._steps = job["state"], job["steps"]
@@ -137,7 +168,7 @@ class Executable:
         for _ in range(1, self._steps):
             for at, (port, result) in enumerate(zip(self.arguments, self._state, strict=True)):
                 if result is not None:
-                    arguments[at] = reshard(results[result], port.sharding)
+                    arguments[at] = port.take(results[result], self.results[result])
                 elif port.donated:
                     arguments[at] = port.place(data[at])
             results = self._step(arguments)
@@ -146,9 +177,9 @@ class Executable:
     def _step(self, arguments: Sequence[Any]) -> list[Any]:
         import jax
 
-        parts = self._loaded.execute_sharded(arguments).disassemble_into_single_device_arrays()
+        parts = execute(self._loaded, arguments)
         results = [port.join(it) for port, it in zip(self.results, parts, strict=True)]
-        jax.block_until_ready([it for port, it in zip(self.results, results, strict=True) if not port.is_token])
+        jax.block_until_ready([it for port, it in zip(self.results, results, strict=True) if port.element != TOKEN])
         return results
 
 
@@ -159,17 +190,32 @@ def numpy_name(element: str) -> str:
     return named.get(element) or re.sub("^[a-z]+", lambda kind: kinds[kind[0]], element).replace("E", "_e").lower()
 
 
-def reshard(array: Any, sharding: Any) -> Any:
-    """Returns `array` with another sharding over the same devices."""
-    return array if array.sharding.is_equivalent_to(sharding, array.ndim) else mover(sharding)(array)
-
-
 @functools.cache
-def mover(sharding: Any) -> Any:
-    """Returns the identity, compiled to give `sharding`. Between hosts, `device_put` takes only named shardings."""
-    import jax
+def compiled(text: str, devices: tuple[Any, ...]) -> Any:
+    """Returns XLA's executable for StableHLO `text`."""
+    import numpy as np
+    from jax.extend import backend
+    from jaxlib import lapack, xla_client
 
-    return jax.jit(lambda array: array, out_shardings=sharding)
+    if "@lapack_" in text:
+        # JAX does this as it lowers such a call.
+        lapack._lapack.initialize()
+    options = backend.get_compile_options(1, len(devices), np.array([devices]))
+    options.executable_build_options.use_spmd_partitioning = len(devices) > 1
+    options.executable_build_options.use_shardy_partitioner = "sdy." in text
+    return devices[0].client.compile_and_load(text, xla_client.DeviceList(devices), options)
+
+
+def array_parts(array: Any, dtype: Any) -> dict[Any, Any]:
+    """Returns the bits that each device of this process holds of `array`, as NumPy's `dtype`."""
+    import numpy as np
+
+    return {shard.device: np.asarray(shard.data).view(dtype) for shard in array.addressable_shards}
+
+
+def execute(loaded: Any, arguments: Sequence[Any]) -> Any:
+    """Starts an executable, and returns each result's parts on this process's devices."""
+    return loaded.execute_sharded(arguments).disassemble_into_single_device_arrays()
 
 
 def join_group(group: dict[str, Any], work: str) -> None:
@@ -225,8 +271,7 @@ def serve(caller: Caller) -> None:
     """Does the caller's job."""
     import jax
     import numpy as np
-    from jax.extend.sharding import GSPMDSharding
-    from jaxlib import xla_client
+    from jaxlib.xla_client import HloSharding
 
     job, text = json.loads(caller.receive()), caller.receive().decode()
     group = job.pop("group")
@@ -236,7 +281,7 @@ def serve(caller: Caller) -> None:
     if group:
         join_group(group, json.dumps(job) + text)
     devices = choose_devices(jax.devices(), processes, job["devices"] // processes)
-    executable = Executable(job, text, devices)
+    executable = Executable(job, text, tuple(devices))
 
     wanted = [port.wanted() for port in executable.arguments]
     caller.send(json.dumps([[{"start": a, "shape": b} for a, b in blocks] for blocks in wanted]).encode())
@@ -244,12 +289,11 @@ def serve(caller: Caller) -> None:
     results, seconds = executable.run(data)
     times = [executable.run(data)[1] for _ in range(job["time"])]
 
-    everywhere = GSPMDSharding(devices, xla_client.HloSharding.replicate())
-    while results:
+    for port in executable.results:
         # One at a time, so that no device holds more than one whole result.
         result = results.pop(0)
         if group and result.size:
-            result = reshard(result, everywhere).block_until_ready()
+            result = replace(port, layout=HloSharding.replicate()).take(result, port).block_until_ready()
         if not group or group["process"] == 0:
             caller.send(np.asarray(result).reshape(-1).view(np.uint8) if result.size else b"")
     if group:

@@ -12,6 +12,8 @@ use crate::python::{self, MISSING_PACKAGE};
 const SCRIPT: &str = include_str!("worker.py");
 /// The script's exit status when the last line of its log says what went wrong.
 const EXPLAINED: i32 = 4;
+/// What comes before the cause, when `jax.distributed` ends a process.
+const LOST_PROCESS: &str = "to see all the previous output. absl::Status: ";
 
 /// The running script. It ends when its input closes, so it never outlives this process.
 pub(super) struct Worker {
@@ -70,7 +72,11 @@ impl Worker {
                 // XLA logs a fatal error as `F0102 time thread file:line] message`, and then a stack.
                 let is_fatal = |line: &&str| line.starts_with("F0") || line.starts_with("F1");
                 let fatal = log.lines().find(is_fatal).and_then(|line| line.split_once("] "));
-                XlaError::Failed(format!("JAX ended with {status}: {}", fatal.map_or(last, |(_, message)| message)))
+                let message = fatal.map_or(last, |(_, message)| message);
+                XlaError::Failed(match message.split_once(LOST_PROCESS) {
+                    Some((_, why)) => format!("a process has died, or is later than --host-timeout allows ({why})"),
+                    None => format!("JAX ended with {status}: {message}"),
+                })
             }
         })
     }
