@@ -14,7 +14,7 @@ use shardwright_rewrite::repeat_steps;
 
 use crate::model::Weights;
 use crate::pipeline::Pipeline;
-use crate::{Cause, Error, Options, Program, arrays, jax, memory, placement, units};
+use crate::{Cause, Error, Options, Profile, Program, arrays, jax, memory, placement, units};
 
 /// The chip of the cluster when none is named.
 const DEFAULT_CHIP: &str = "cpu";
@@ -58,6 +58,8 @@ pub struct RunOptions {
     pub steps: Option<NonZeroUsize>,
     /// How many more runs to time, after the one that gives the outputs.
     pub time: usize,
+    /// Whether to give the time of each kernel in the last run.
+    pub profile: bool,
     /// Whether outputs get the names that the program gives its results, in place of `out0`, `out1`, ....
     pub named_outputs: bool,
     /// A model's Hugging Face checkpoint: a `.safetensors` file, or a folder of shards. The inputs are then only the
@@ -85,6 +87,9 @@ pub struct Run {
     pub compile_seconds: f64,
     /// The median of the timed runs, or the time of the only run.
     pub run_seconds: f64,
+    /// The kernels, if they were asked for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub profile: Option<Profile>,
 }
 
 /// Compiles `program` and runs it on `inputs`.
@@ -146,23 +151,33 @@ fn execute(program: &Program, inputs: Inputs, run: &RunOptions, options: &Option
     let is_simulated = run.backend == Backend::TpuSim;
     let launches = if !is_simulated && repeat_steps(&mut module, steps) { 1 } else { steps.get() };
     let executable = is_simulated.then(|| tpu::Executable::new(&module, &cluster)).transpose()?;
+    let native = (run.backend == Backend::Cpu).then(|| cpu::Executable::new(&module, &cluster));
+    let kernels = || native.as_ref().and_then(cpu::Executable::profile).map(Profile::new);
+    if run.profile && kernels().is_none() {
+        let only = "to the cpu backend, on a plan that is one program without `rng` ops for at most 256 devices";
+        return Err(Cause::Inapplicable { option: "--profile", only });
+    }
     let compile_seconds = start.elapsed().as_secs_f64();
 
     let seed = if let Inputs::Random(seed) = inputs { Some(seed) } else { None };
     let inputs = inputs.load_after(weights, &module)?;
-    let launch = |inputs: &[Tensor]| match &executable {
-        Some(executable) => executable.run(inputs),
-        None if run.backend == Backend::Reference => eval::evaluate(&module, inputs),
-        None => cpu::run(&module, inputs),
+    let launch = |inputs: &[Tensor]| {
+        let start = Instant::now();
+        let outputs = match (&native, &executable) {
+            (Some(native), _) => return native.run(inputs).map(|it| (it.outputs, it.seconds)),
+            (_, Some(executable)) => executable.run(inputs),
+            _ => eval::evaluate(&module, inputs),
+        };
+        Ok((outputs?, start.elapsed().as_secs_f64()))
     };
     let timed_run = || -> Result<_, Cause> {
-        let start = Instant::now();
-        let mut outputs = launch(&inputs)?;
+        let (mut outputs, mut seconds) = launch(&inputs)?;
         for _ in 1..launches {
             let next = state.iter().zip(&inputs).map(|(next, input)| next.map_or(input, |at| &outputs[at]).clone());
-            outputs = launch(&next.collect::<Vec<_>>())?;
+            let step = launch(&next.collect::<Vec<_>>())?;
+            (outputs, seconds) = (step.0, seconds + step.1);
         }
-        Ok((outputs, start.elapsed().as_secs_f64()))
+        Ok((outputs, seconds))
     };
     let (outputs, first_seconds) = timed_run()?;
     let mut times = (0..run.time).map(|_| Ok(timed_run()?.1)).collect::<Result<Vec<f64>, Cause>>()?;
@@ -181,6 +196,7 @@ fn execute(program: &Program, inputs: Inputs, run: &RunOptions, options: &Option
         output_names,
         compile_seconds,
         run_seconds,
+        profile: run.profile.then(kernels).flatten(),
     })
 }
 
@@ -238,6 +254,7 @@ impl fmt::Display for Run {
         if self.outputs.len() > OUTPUTS_SHOWN {
             writeln!(f, "and {} more outputs", self.outputs.len() - OUTPUTS_SHOWN)?;
         }
+        self.profile.iter().try_for_each(|profile| profile.fmt(f))?;
         let (compile, run) = (units::seconds(self.compile_seconds), units::seconds(self.run_seconds));
         writeln!(f, "Compiled for {} in {compile}; ran in {run}", units::count(self.devices, "device"))
     }

@@ -23,12 +23,35 @@ pub struct Program {
     pub constants: Vec<(u64, Type, Literal)>,
     /// The bytes of HBM that hold the arguments.
     pub argument_bytes: u64,
+    /// The first address of the buffers that are reused. Below it each buffer has its place to itself.
+    pub arena_start: u64,
     /// One past the highest HBM address.
     pub memory_bytes: u64,
     /// The bytes that it takes of the host's memory.
     pub host_bytes: u64,
     /// The ops and loops whose cost is unknown.
     pub uncosted: Vec<Uncosted>,
+}
+
+impl Program {
+    /// Visits each launch once, in the order of the steps.
+    pub fn each_launch(&self, visit: &mut dyn FnMut(&Launch)) {
+        self.visit_launches(&self.steps, visit);
+    }
+
+    fn visit_launches(&self, steps: &[Step], visit: &mut dyn FnMut(&Launch)) {
+        for step in steps {
+            match step {
+                Step::Run(launch) => visit(launch),
+                Step::Start(id) => visit(&self.exchanges[*id].launch),
+                Step::Await(_) => {}
+                Step::Repeat(_, body) => self.visit_launches(body, visit),
+                Step::Control(control) => {
+                    control.blocks.iter().for_each(|(_, block)| self.visit_launches(block, visit))
+                }
+            }
+        }
+    }
 }
 
 /// A kernel of a program.

@@ -142,6 +142,9 @@ pub struct Run {
     /// Run N more times, and report the median
     #[arg(long, value_name = "N")]
     time: Option<usize>,
+    /// Show each kernel's measured time beside its simulated time
+    #[arg(long)]
+    profile: bool,
     #[command(flatten)]
     job: Job,
     #[command(flatten)]
@@ -271,6 +274,7 @@ impl Run {
             backend: self.backend,
             steps: self.steps,
             time: self.time.unwrap_or(0),
+            profile: self.profile,
             named_outputs: self.named_outputs,
             weights: self.weights,
             hosts: self.hosts,
@@ -286,7 +290,7 @@ impl Run {
                     unless_closed(run.write_outputs(&file))?;
                 }
                 // The file may be standard output itself, so nothing is printed that was not asked for.
-                if terminal.json || self.time.is_some() { terminal.answer(&run) } else { Ok(()) }
+                if terminal.json || self.time.is_some() || self.profile { terminal.answer(&run) } else { Ok(()) }
             }
             None => terminal.answer(&run),
         }

@@ -1,9 +1,15 @@
 use fastrand::Rng;
-use shardwright_graph::eval::{Tensor, Tolerance, compare, evaluate, evaluate_op, random_inputs};
+use shardwright_cluster::Cluster;
+use shardwright_graph::eval::{Backend, Tensor, Tolerance, compare, evaluate, evaluate_op, random_inputs};
 use shardwright_graph::*;
+use shardwright_partitioner::{partition, propagate};
 use strum::VariantArray;
 
+use super::ops::Cpu;
 use super::*;
+use crate::tpu::tests::on_each_device;
+
+use ElementType::{Bool, I4, I8, I16, I32, I64, UI8, UI32, UI64};
 
 const FLOATS: [ElementType; 4] = [ElementType::F32, ElementType::BF16, ElementType::F16, ElementType::F64];
 
@@ -16,6 +22,25 @@ fn check(module: &Module, inputs: &[Tensor], tolerance: Tolerance) {
         assert_eq!(compare(got, expected, tolerance), Ok(()), "{:?}", module.main().body);
     }
     assert_eq!(run(module, inputs).unwrap(), outputs);
+    if module.mesh.devices() == 1 && module.device_programs().is_none() {
+        check_compiled(&on_each_device(module), inputs, tolerance);
+    }
+}
+
+/// So does a partitioned module as compiled kernels, twice on the same memory. Gives its kernels.
+#[track_caller]
+fn check_compiled(module: &Module, inputs: &[Tensor], tolerance: Tolerance) -> Vec<KernelProfile> {
+    let executable = Executable::new(module, &cluster(module));
+    let (outputs, expected) = (executable.run(inputs).unwrap().outputs, evaluate(module, inputs).unwrap());
+    for (got, expected) in outputs.iter().zip(&expected) {
+        assert_eq!(compare(got, expected, tolerance), Ok(()), "{module}");
+    }
+    assert_eq!(executable.run(inputs).unwrap().outputs, outputs);
+    executable.profile().unwrap_or_default()
+}
+
+fn cluster(module: &Module) -> Cluster {
+    Cluster::parse(&format!("cpu:{}", module.mesh.devices()), None).unwrap()
 }
 
 fn module(mesh: Mesh, b: Builder, outputs: &[Value]) -> Module {
@@ -32,14 +57,15 @@ fn awkward(ty: Type, random: &mut Rng) -> Tensor {
 #[test]
 fn elementwise_kernels_agree_whichever_operand_they_overwrite() {
     let (mut random, mut compared) = (Rng::with_seed(1), 0);
-    for element in [ElementType::I32, ElementType::UI32, ElementType::Bool].into_iter().chain(FLOATS) {
+    for element in [I4, I8, UI8, I16, I32, UI32, I64, UI64, Bool].into_iter().chain(FLOATS) {
         let ty = Type::new(&[200], element);
         let flags = ty.with_element(ElementType::Bool);
         let mut cases =
             vec![(Op::Select, vec![flags, ty, ty], ty), (Op::Select, vec![flags.with_shape(&[]), ty, ty], ty)];
         cases.extend(UnaryOp::VARIANTS.iter().map(|&op| (Op::Unary(op), vec![ty], ty)));
         cases.extend(BinaryOp::VARIANTS.iter().map(|&op| (Op::Binary(op), vec![ty, ty], ty)));
-        cases.extend(FLOATS.map(|to| (Op::Convert, vec![ty], ty.with_element(to))));
+        let targets = FLOATS.into_iter().chain([I4, I8, UI8, I32, UI32, I64, Bool]);
+        cases.extend(targets.map(|to| (Op::Convert, vec![ty], ty.with_element(to))));
         for (&direction, total_order) in Comparison::VARIANTS.iter().flat_map(|op| [(op, false), (op, true)]) {
             cases.push((Op::Compare { direction, total_order }, vec![ty, ty], flags));
         }
@@ -69,17 +95,20 @@ fn an_operand_that_nothing_else_holds_is_reused() {
 }
 
 #[test]
-fn reductions_agree_exactly() {
+fn reductions_agree() {
     for mut random in (0..200).map(Rng::with_seed) {
-        let shape: Vec<_> = (0..random.usize(1..5)).map(|_| random.usize(0..6)).collect();
+        let shape: Vec<_> = (0..random.usize(1..5)).map(|_| random.usize(0..12)).collect();
         let dims: Vec<_> = (0..shape.len()).filter(|_| random.bool()).collect();
         let op = [BinaryOp::Add, BinaryOp::Maximum, BinaryOp::Minimum][random.usize(..3)];
         let (mut b, ty) = (Builder::new(), Type::new(&shape, FLOATS[random.usize(..4)]));
         let x = b.parameter(ty);
         let result = b.reduce(op, x, &dims);
         let module = module(Mesh::default(), b, &[result]);
-        check(&module, &random_inputs(&module, random.u64(..)), Tolerance::EXACT);
-        check(&module, &[awkward(ty, &mut random)], Tolerance::EXACT);
+        // Sums of small whole numbers are exact in any order.
+        check(&module, &[Tensor::from_integers(ty, std::iter::repeat_with(|| random.i128(-9..9)))], Tolerance::EXACT);
+        if op != BinaryOp::Add {
+            check(&module, &[awkward(ty, &mut random)], Tolerance::EXACT);
+        }
     }
 }
 
@@ -150,5 +179,39 @@ fn generated_programs_agree() {
     for seed in 0..150 {
         let program = generate::program(seed, &generate::Options::default());
         check(&program.module, &program.inputs, generate::TOLERANCE);
+    }
+}
+
+#[test]
+fn generated_programs_agree_when_sharded_and_compiled() {
+    let mut kernels = Vec::new();
+    for seed in 0..300 {
+        let generate::Program { mut module, inputs } = generate::program(seed, &generate::Options::default());
+        module.main_mut().arguments.iter_mut().skip(seed as usize % 4).for_each(|it| it.donation = Donation::Donated);
+        let cluster = cluster(&module);
+        let (module, _) = partition(&module, &propagate(&module, &cluster).unwrap(), &cluster).unwrap();
+        kernels.extend(check_compiled(&module, &inputs, generate::TOLERANCE));
+    }
+    let interpreted = kernels.iter().filter(|kernel| kernel.is_interpreted).count();
+    assert!(interpreted * 5 < kernels.len(), "{interpreted} of {}", kernels.len());
+}
+
+#[test]
+fn large_products_are_exact_on_whole_numbers() {
+    let mut random = Rng::with_seed(3);
+    for (element, sum) in [(ElementType::F32, ElementType::F32), (ElementType::BF16, ElementType::F32), (I8, I32)] {
+        for ([rows, depth, columns], transposed) in
+            [([1, 300, 70], false), ([390, 17, 1], true), ([7, 1100, 401], true)]
+        {
+            let mut b = Builder::new();
+            let shapes = [[rows, depth], if transposed { [columns, depth] } else { [depth, columns] }];
+            let types = shapes.map(|shape| Type::new(&shape, element));
+            let [lhs, rhs] = types.map(|ty| b.parameter(ty));
+            let contracting = [[1].into(), [usize::from(transposed)].into()];
+            let product = b.dot(Dot { contracting, ..Dot::default() }, lhs, rhs, sum);
+            let result = b.unary(UnaryOp::Abs, product);
+            let inputs = types.map(|ty| Tensor::from_integers(ty, std::iter::repeat_with(|| random.i128(-128..128))));
+            check(&module(Mesh::default(), b, &[result]), &inputs, Tolerance::EXACT);
+        }
     }
 }

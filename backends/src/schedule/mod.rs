@@ -69,9 +69,9 @@ pub(crate) fn program(Code { region, donations }: Code, mut library: Library) ->
         }
     }
     let memory_bytes = library.reserved + plan.extent;
-    let base = library.reserved;
-    let mut program = Program { arguments, argument_bytes, memory_bytes, ..library.finish() };
-    emit::emit(&plan, base, &outputs, &mut program);
+    let arena_start = library.reserved;
+    let mut program = Program { arguments, argument_bytes, arena_start, memory_bytes, ..library.finish() };
+    emit::emit(&plan, arena_start, &outputs, &mut program);
     Ok(program)
 }
 

@@ -44,7 +44,7 @@ pub use memory::{
 pub use order::op_order;
 pub use replicas::{Difference, Differences, differences};
 pub use role::{is_uncosted, updated_operands};
-pub use schedule::{Group, GroupKind, Products, Schedule};
+pub use schedule::{Group, GroupKind, Products, Schedule, keeps_positions};
 pub use scope::is_invariant;
 pub use work::{Work, is_transcendental, matrix_flops};
 

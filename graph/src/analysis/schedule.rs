@@ -157,7 +157,7 @@ impl Group {
 }
 
 /// Whether `op` leaves the elements of an operand that is as large as its result in their order.
-fn keeps_positions(op: &Op) -> bool {
+pub fn keeps_positions(op: &Op) -> bool {
     match op {
         Op::Broadcast(dims) => dims.is_sorted(),
         _ => op.is_elementwise() || matches!(op, Op::Constant(_) | Op::Iota(_) | Op::Reshape),

@@ -1,0 +1,176 @@
+//! Rewrites a kernel's ops into the few forms that the compiler takes.
+//!
+//! Afterwards products and reductions work in lanes, from operands without padding, and a reduction's initial value is
+//! combined by an op of its own. Bounds and predicates have the shape of their result.
+
+use shardwright_graph::*;
+
+use crate::cpu::lanes::{lane, reducer};
+use crate::cpu::product::sum_type;
+
+/// Windows beyond this many elements are those of cumulative sums, which have a better way.
+const LARGEST_WINDOW: usize = 1024;
+
+/// `region` in those forms, unless it has a type without lanes or a tensor without elements.
+pub fn simplify(region: &Region) -> Option<Region> {
+    let (mut b, mut map) =
+        (Builder::with_capacity(2 * region.node_count()), ValueMap::with_capacity(region.value_bound()));
+    for (_, node) in region.nodes() {
+        let is_plain = |ty: Type| ty.quantization().is_none() && ty.elements() > 0 && lane(ty.element()).is_some();
+        node.results.iter().all(|result| is_plain(region.ty(result))).then_some(())?;
+        let operands: ValueList = node.operands.iter().map(|&operand| map[operand]).collect();
+        match simpler(&mut b, region, node, &operands) {
+            Some(value) => map[node.result()] = value,
+            None => {
+                let results = b.copy(region, node, &operands, node.regions.to_vec());
+                node.results.iter().zip(results.iter()).for_each(|(old, new)| map[old] = new);
+            }
+        }
+    }
+    Some(b.finish(&region.outputs().iter().map(|&output| map[output]).collect::<ValueList>()))
+}
+
+/// Whether a reduction is in the form that [`simplify`] gives.
+pub fn is_in_lanes(region: &Region, node: &Node) -> bool {
+    node.operands.len() == 1 && lane(region.ty(node.operands[0]).element()) == Some(region.ty(node.result()).element())
+}
+
+fn simpler(b: &mut Builder, region: &Region, node: &Node, operands: &[Value]) -> Option<Value> {
+    let ty = (node.results.len() == 1).then(|| region.ty(node.result()))?;
+    let spread = |b: &mut Builder, value: Value| {
+        if b.ty(value).rank() == 0 { b.broadcast(value, ty.shape(), &[]) } else { value }
+    };
+    Some(match node.op {
+        Op::ShardingConstraint | Op::PropagationBarrier(_) => operands[0],
+        Op::Select => {
+            let predicate = spread(b, operands[0]);
+            b.select(predicate, operands[1], operands[2])
+        }
+        Op::Clamp => {
+            let [least, greatest] = [0, 2].map(|at| spread(b, operands[at]));
+            let raised = b.binary(BinaryOp::Maximum, operands[1], least);
+            b.binary(BinaryOp::Minimum, raised, greatest)
+        }
+        Op::Compare { direction, total_order: true } if b.ty(operands[0]).element().is_float() => {
+            let [left, right] = [0, 1].map(|at| total_order_key(b, operands[at]));
+            b.compare(direction, left, right)
+        }
+        // Out of range, a float saturates, and an integer would wrap.
+        Op::Convert
+            if b.ty(operands[0]).element().is_float() && ty.element().is_integer() && ty.element().bits() < 32 =>
+        {
+            let (wide, (least, greatest)) = (b.convert(operands[0], ElementType::I32), ty.element().integer_range()?);
+            let [least, greatest] = [least, greatest].map(|bound| b.fill_integer(bound, b.ty(wide)));
+            let raised = b.binary(BinaryOp::Maximum, wide, least);
+            let within = b.binary(BinaryOp::Minimum, raised, greatest);
+            b.convert(within, ty.element())
+        }
+        Op::Reduce(_, Combiner::Binary(op)) | Op::ReduceWindow(_, Combiner::Binary(op)) => {
+            reduction(b, node, op, operands, ty)?
+        }
+        Op::Dot(dot) => {
+            let ([lhs, rhs], sum) = factors(b, operands, ty)?;
+            let product = b.op(Op::Dot(dot), &[lhs, rhs], ty.with_element(sum));
+            b.convert(product, ty.element())
+        }
+        Op::Convolution(convolution) => {
+            let ([input, kernel], sum) = factors(b, operands, ty)?;
+            let mut padding = vec![PadDim::NONE; ty.rank()];
+            convolution.input[2..]
+                .iter()
+                .zip(convolution.window.iter())
+                .for_each(|(&dim, it)| padding[dim] = it.padding);
+            let zero = b.fill_integer(0, b.ty(input).with_shape(&[]));
+            let padded = b.pad(input, zero, &padding);
+            // The result has its features last.
+            let order: Shape = [convolution.output[0]]
+                .iter()
+                .chain(&convolution.output[2..])
+                .chain([&convolution.output[1]])
+                .copied()
+                .collect();
+            let output = [0, ty.rank() - 1].into_iter().chain(1..ty.rank() - 1).collect();
+            let op = Convolution { output, window: unpadded(convolution.window), ..*convolution };
+            let shape: Shape = order.iter().map(|&dim| ty.shape()[dim]).collect();
+            let product = b.op(Op::Convolution(Intern::new(op)), &[padded, kernel], Type::new(&shape, sum));
+            let back: Shape =
+                (0..ty.rank()).map(|dim| order.iter().position(|&own| own == dim)).collect::<Option<_>>()?;
+            let product = b.transpose(product, &back);
+            b.convert(product, ty.element())
+        }
+        _ => return None,
+    })
+}
+
+/// Integers in the total order of the floats of `value`.
+pub fn total_order_key(b: &mut Builder, value: Value) -> Value {
+    let is_wide = b.ty(value).element() == ElementType::F64;
+    let (float, integer) =
+        if is_wide { (ElementType::F64, ElementType::I64) } else { (ElementType::F32, ElementType::I32) };
+    let value = b.convert(value, float);
+    let bits = b.op(Op::BitcastConvert, &[value], b.ty(value).with_element(integer));
+    let [top, one] = [integer.bits() - 1, 1].map(|shift| b.fill_integer(shift.into(), b.ty(bits)));
+    let signs = b.binary(BinaryOp::ShiftRightArithmetic, bits, top);
+    let flips = b.binary(BinaryOp::ShiftRightLogical, signs, one);
+    b.binary(BinaryOp::Xor, bits, flips)
+}
+
+/// A reduction with no initial value as its operand, which only this compiler takes.
+fn reduction(b: &mut Builder, node: &Node, op: BinaryOp, operands: &[Value], ty: Type) -> Option<Value> {
+    let (lane, mut terms) = (lane(ty.element())?, operands[0]);
+    let op = if ty.element() == ElementType::Bool && op == BinaryOp::Add { BinaryOp::Or } else { op };
+    reducer(op, lane)?;
+    let inner = match node.op {
+        Op::Reduce(dims, _) => Op::Reduce(dims, Combiner::Binary(op)),
+        Op::ReduceWindow(window, _) if window.iter().map(|it| it.size).product::<usize>() <= LARGEST_WINDOW => {
+            terms = b.pad(terms, operands[1], &window.iter().map(|it| it.padding).collect::<Vec<_>>());
+            Op::ReduceWindow(unpadded(window), Combiner::Binary(op))
+        }
+        _ => return None,
+    };
+    let [terms, initial] = [terms, operands[1]].map(|value| b.convert(value, lane));
+    let (total, initial) = (b.op(inner, &[terms], ty.with_element(lane)), b.broadcast(initial, ty.shape(), &[]));
+    let total = b.binary(op, initial, total);
+    Some(b.convert(total, ty.element()))
+}
+
+/// The operands of a product in a type that this processor multiplies, and the type that it sums them in.
+fn factors(b: &mut Builder, operands: &[Value], ty: Type) -> Option<([Value; 2], ElementType)> {
+    use ElementType::*;
+    // Widening them only hides that the narrow instructions would do.
+    let narrowest = |value: Value| match b.definition(value) {
+        Node { op: Op::Convert, operands, .. }
+            if matches!((b.ty(operands[0]).element(), b.ty(value).element()), (BF16, F32) | (I8, I32)) =>
+        {
+            operands[0]
+        }
+        _ => value,
+    };
+    let narrow = [narrowest(operands[0]), narrowest(operands[1])];
+    let elements = [b.ty(operands[0]), b.ty(operands[1]), ty].map(Type::element);
+    let is_wide = elements.iter().any(|element| element.bits() == 64);
+    let sum = match (elements.iter().all(|it| it.is_float()), elements.iter().all(|it| it.is_integer())) {
+        (true, _) => {
+            if is_wide {
+                F64
+            } else {
+                F32
+            }
+        }
+        (_, true) => {
+            if is_wide {
+                I64
+            } else {
+                I32
+            }
+        }
+        _ => return None,
+    };
+    let [left, right] = narrow.map(|value| b.ty(value).element());
+    let is_native = left == right && sum_type(left) == Some(sum);
+    Some((if is_native { narrow } else { narrow.map(|value| b.convert(value, sum)) }, sum))
+}
+
+fn unpadded(window: Window) -> Window {
+    window.iter().map(|&dim| WindowDim { padding: PadDim::NONE, ..dim }).collect()
+}

@@ -1,0 +1,196 @@
+//! The innermost kernels of products: a few rows times a panel of columns, summed in vector registers.
+
+use bytemuck::Pod;
+use shardwright_graph::ElementType;
+
+/// The rows of a tile.
+pub const ROWS: usize = 6;
+
+/// The operands of a tile.
+pub struct Operands<In, Sum> {
+    /// The number of groups of terms.
+    pub steps: usize,
+    /// Rows of terms, this many elements apart.
+    pub left: (*const In, usize),
+    /// For each step, a group for each column.
+    pub right: *const In,
+    /// What each row's sums start from.
+    pub starts: *const Sum,
+    /// Rows of sums, this many elements apart.
+    pub sums: (*mut Sum, usize),
+    /// Whether to add to them, and not to replace them.
+    pub adds: bool,
+}
+
+/// A way to multiply.
+pub trait Tile: 'static {
+    type In: Pod;
+    type Sum: Pod;
+    /// The consecutive terms that one lane takes at once.
+    const GROUP: usize;
+    /// The lanes of a vector, and the most vectors in a row of the tile.
+    const LANES: usize;
+    const VECTORS: usize;
+
+    /// An element of the right operand, as the instruction takes it.
+    #[inline(always)]
+    fn right(element: Self::In) -> Self::In {
+        element
+    }
+
+    /// What makes up for [`right`](Self::right) in a row with these terms.
+    #[inline(always)]
+    fn start(_terms: &[Self::In]) -> Self::Sum {
+        bytemuck::Zeroable::zeroed()
+    }
+
+    fn add(a: Self::Sum, b: Self::Sum) -> Self::Sum;
+
+    /// # Safety
+    ///
+    /// The processor has the instructions, and the operands hold [`ROWS`] rows of `V` vectors.
+    unsafe fn multiply<const V: usize>(operands: &Operands<Self::In, Self::Sum>);
+}
+
+/// Does something with the [`Tile`] that is chosen.
+pub trait WithTile {
+    type Output;
+    fn with<T: Tile>(self) -> Self::Output;
+}
+
+macro_rules! tile {
+    (
+        $(#[$features:meta])* $name:ident: [$in:ty; $group:expr] as $word:ty => [$sum:ty; $lanes:expr] as $vector:ty, $vectors:expr,
+        splat: $splat:expr, step: $step:expr, add: $add:expr $(, $($more:item)*)?
+    ) => {
+        pub struct $name;
+
+        impl Tile for $name {
+            type In = $in;
+            type Sum = $sum;
+            const GROUP: usize = $group;
+            const LANES: usize = $lanes;
+            const VECTORS: usize = $vectors;
+
+            #[inline(always)]
+            fn add(a: $sum, b: $sum) -> $sum {
+                $add(a, b)
+            }
+
+            $(#[$features])*
+            unsafe fn multiply<const V: usize>(operands: &Operands<$in, $sum>) {
+                let &Operands { steps, left: (left, apart), right, starts, sums: (out, out_apart), adds } = operands;
+                // SAFETY: The caller's operands have these elements. Vectors are plain numbers of the same size.
+                unsafe {
+                    let vector = |lanes: [$sum; $lanes]| std::mem::transmute_copy::<_, $vector>(&lanes);
+                    let mut sums: [[$vector; V]; ROWS] = std::array::from_fn(|row| [vector([*starts.add(row); $lanes]); V]);
+                    for step in 0..steps {
+                        let columns = right.cast::<[$vector; V]>().add(step).read_unaligned();
+                        for (row, sums) in sums.iter_mut().enumerate() {
+                            let terms = $splat(left.add(row * apart).cast::<$word>().add(step).read_unaligned());
+                            for at in 0..V {
+                                sums[at] = $step(sums[at], terms, columns[at]);
+                            }
+                        }
+                    }
+                    for (row, sums) in sums.iter().enumerate() {
+                        for (at, sum) in sums.iter().enumerate() {
+                            let place = out.add(row * out_apart).cast::<[$sum; $lanes]>().add(at);
+                            let mut lanes = std::mem::transmute_copy::<_, [$sum; $lanes]>(sum);
+                            if adds {
+                                let old = place.read_unaligned();
+                                (0..$lanes).for_each(|lane| lanes[lane] = $add(old[lane], lanes[lane]));
+                            }
+                            place.write_unaligned(lanes);
+                        }
+                    }
+                }
+            }
+
+            $($($more)*)?
+        }
+    };
+}
+
+/// A tile that the compiler vectorizes as it can.
+macro_rules! plain {
+    ($name:ident, $t:ty, $lanes:expr, $multiply:expr, $add:expr) => {
+        tile!($name: [$t; 1] as $t => [$t; $lanes] as [$t; $lanes], 2, splat: |x: $t| x,
+            step: |sums: [$t; $lanes], x: $t, y: [$t; $lanes]| std::array::from_fn(|at| $add(sums[at], $multiply(x, y[at]))), add: $add);
+    };
+}
+plain!(PlainF32, f32, 4, std::ops::Mul::mul, std::ops::Add::add);
+plain!(PlainF64, f64, 2, std::ops::Mul::mul, std::ops::Add::add);
+plain!(PlainI32, i32, 4, i32::wrapping_mul, i32::wrapping_add);
+plain!(PlainI64, i64, 2, i64::wrapping_mul, i64::wrapping_add);
+
+#[cfg(target_arch = "x86_64")]
+mod x86 {
+    use std::arch::x86_64::*;
+    use std::mem::transmute;
+    use std::ops::Add;
+
+    use super::{Operands, ROWS, Tile};
+
+    tile!(#[target_feature(enable = "avx512f")] WideF32: [f32; 1] as f32 => [f32; 16] as __m512, 4,
+        splat: _mm512_set1_ps, step: |sum, x, y| _mm512_fmadd_ps(x, y, sum), add: Add::add);
+    tile!(#[target_feature(enable = "avx512f")] WideF64: [f64; 1] as f64 => [f64; 8] as __m512d, 4,
+        splat: _mm512_set1_pd, step: |sum, x, y| _mm512_fmadd_pd(x, y, sum), add: Add::add);
+    tile!(#[target_feature(enable = "avx2,fma")] NarrowF32: [f32; 1] as f32 => [f32; 8] as __m256, 2,
+        splat: _mm256_set1_ps, step: |sum, x, y| _mm256_fmadd_ps(x, y, sum), add: Add::add);
+    tile!(#[target_feature(enable = "avx2,fma")] NarrowF64: [f64; 1] as f64 => [f64; 4] as __m256d, 2,
+        splat: _mm256_set1_pd, step: |sum, x, y| _mm256_fmadd_pd(x, y, sum), add: Add::add);
+    tile!(#[target_feature(enable = "avx2")] NarrowI32: [i32; 1] as i32 => [i32; 8] as __m256i, 2,
+        splat: _mm256_set1_epi32, step: |sum, x, y| _mm256_add_epi32(sum, _mm256_mullo_epi32(x, y)), add: i32::wrapping_add);
+    tile!(#[target_feature(enable = "avx512f,avx512bf16")] WideBf16: [u16; 2] as f32 => [f32; 16] as __m512, 4,
+        splat: _mm512_set1_ps,
+        step: |sum, x, y| _mm512_dpbf16_ps(sum, transmute::<__m512, __m512bh>(x), transmute::<__m512, __m512bh>(y)),
+        add: Add::add);
+
+    /// The instruction takes one operand unsigned, so 128 is added to that, and taken off again for each row.
+    macro_rules! bytes {
+        ($features:literal, $name:ident, $lanes:expr, $vector:ty, $vectors:expr, $splat:expr, $dot:expr) => {
+            tile!(#[target_feature(enable = $features)] $name: [i8; 4] as i32 => [i32; $lanes] as $vector, $vectors,
+                splat: $splat, step: |sum, x, y| $dot(sum, y, x), add: i32::wrapping_add,
+                #[inline(always)]
+                fn right(element: i8) -> i8 {
+                    element ^ i8::MIN
+                }
+                #[inline(always)]
+                fn start(terms: &[i8]) -> i32 {
+                    -128 * terms.iter().map(|&term| i32::from(term)).sum::<i32>()
+                }
+            );
+        };
+    }
+    bytes!("avx512f,avx512vnni", WideI8, 16, __m512i, 4, _mm512_set1_epi32, _mm512_dpbusd_epi32);
+    bytes!("avx2,avxvnni", NarrowI8, 8, __m256i, 2, _mm256_set1_epi32, _mm256_dpbusd_avx_epi32);
+}
+
+/// Applies `work` to this processor's best tile for operands of `element`, if it has one.
+pub fn choose<W: WithTile>(element: ElementType, work: W) -> Option<W::Output> {
+    use ElementType::*;
+    #[cfg(target_arch = "x86_64")]
+    {
+        let is_wide = is_x86_feature_detected!("avx512f");
+        let is_narrow = is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma");
+        match element {
+            F32 if is_wide => return Some(work.with::<x86::WideF32>()),
+            F64 if is_wide => return Some(work.with::<x86::WideF64>()),
+            BF16 if is_wide && is_x86_feature_detected!("avx512bf16") => return Some(work.with::<x86::WideBf16>()),
+            I8 if is_wide && is_x86_feature_detected!("avx512vnni") => return Some(work.with::<x86::WideI8>()),
+            I8 if is_narrow && is_x86_feature_detected!("avxvnni") => return Some(work.with::<x86::NarrowI8>()),
+            F32 if is_narrow => return Some(work.with::<x86::NarrowF32>()),
+            F64 if is_narrow => return Some(work.with::<x86::NarrowF64>()),
+            I32 if is_narrow => return Some(work.with::<x86::NarrowI32>()),
+            _ => {}
+        }
+    }
+    match element {
+        F32 => Some(work.with::<PlainF32>()),
+        F64 => Some(work.with::<PlainF64>()),
+        I32 => Some(work.with::<PlainI32>()),
+        I64 => Some(work.with::<PlainI64>()),
+        _ => None,
+    }
+}
