@@ -1,5 +1,6 @@
 //! The CPU, TPU and XLA backends of Shardwright.
 
+mod argmax;
 pub mod cpu;
 mod form;
 mod gpu;

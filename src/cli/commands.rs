@@ -59,6 +59,9 @@ pub enum Command {
         /// The chips form N equal slices, joined by the data-centre network
         #[arg(long, value_name = "N")]
         slices: Option<usize>,
+        /// Give a cluster of cpu chips the rates that one core of this machine reaches
+        #[arg(long)]
+        measure: bool,
     },
     /// List the built-in models, chips, rewrite rules, stages and backends
     List {
@@ -195,8 +198,9 @@ impl Command {
                 terminal.answer(&solved)?;
                 return Ok(Status::of(solved.fits));
             }
-            Self::Cluster { cluster, slices } => {
-                let cluster = crate::open_cluster(&Options { cluster: Some(cluster), slices, ..Options::default() })?;
+            Self::Cluster { cluster, slices, measure } => {
+                let open = if measure { crate::measure_cluster } else { crate::open_cluster };
+                let cluster = open(&Options { cluster: Some(cluster), slices, ..Options::default() })?;
                 match terminal.json {
                     true => terminal.object(&json!({"cluster": cluster.to_string(), "text": cluster.to_toml()}))?,
                     false => terminal.text(&cluster.to_toml())?,

@@ -16,6 +16,7 @@ mod lanes;
 mod memory;
 mod offsets;
 mod ops;
+mod ordered;
 pub(crate) mod precision;
 mod product;
 mod step;

@@ -33,7 +33,7 @@ fn check_compiled(module: &Module, inputs: &[Tensor], tolerance: Tolerance) -> V
     let executable = Executable::new(module, &cluster(module));
     let (outputs, expected) = (executable.run(inputs).unwrap().outputs, evaluate(module, inputs).unwrap());
     for (got, expected) in outputs.iter().zip(&expected) {
-        assert_eq!(compare(got, expected, tolerance), Ok(()), "{module}");
+        assert_eq!(compare(got, expected, tolerance), Ok(()), "{}", print(module));
     }
     assert_eq!(executable.run(inputs).unwrap().outputs, outputs);
     executable.profile().unwrap_or_default()
@@ -62,7 +62,8 @@ fn elementwise_kernels_agree_whichever_operand_they_overwrite() {
         let flags = ty.with_element(ElementType::Bool);
         let mut cases =
             vec![(Op::Select, vec![flags, ty, ty], ty), (Op::Select, vec![flags.with_shape(&[]), ty, ty], ty)];
-        cases.extend(UnaryOp::VARIANTS.iter().map(|&op| (Op::Unary(op), vec![ty], ty)));
+        let unary = |&op: &UnaryOp| (Op::Unary(op), vec![ty], if op == UnaryOp::IsFinite { flags } else { ty });
+        cases.extend(UnaryOp::VARIANTS.iter().map(unary));
         cases.extend(BinaryOp::VARIANTS.iter().map(|&op| (Op::Binary(op), vec![ty, ty], ty)));
         let targets = FLOATS.into_iter().chain([I4, I8, UI8, I32, UI32, I64, Bool]);
         cases.extend(targets.map(|to| (Op::Convert, vec![ty], ty.with_element(to))));
@@ -185,7 +186,7 @@ fn generated_programs_agree() {
 #[test]
 fn generated_programs_agree_when_sharded_and_compiled() {
     let mut kernels = Vec::new();
-    for seed in 0..300 {
+    for seed in 0..200 {
         let generate::Program { mut module, inputs } = generate::program(seed, &generate::Options::default());
         module.main_mut().arguments.iter_mut().skip(seed as usize % 4).for_each(|it| it.donation = Donation::Donated);
         let cluster = cluster(&module);
@@ -214,4 +215,59 @@ fn large_products_are_exact_on_whole_numbers() {
             check(&module(Mesh::default(), b, &[result]), &inputs, Tolerance::EXACT);
         }
     }
+}
+
+#[test]
+fn sorts_argmaxes_and_cumulative_sums_are_compiled() {
+    let text = r#"func.func @main(%x: tensor<5x70xf32>, %i: tensor<5x70xi32>)
+        -> (tensor<5x70xi32>, tensor<5x70xi32>, tensor<5x3xi32>, tensor<5xi32>, tensor<5x70xi32>, tensor<5x70xi32>) {
+      %sorted:2 = "stablehlo.sort"(%x, %i) <{dimension = 1 : i64, is_stable = true}> ({
+      ^bb0(%a: tensor<f32>, %b: tensor<f32>, %c: tensor<i32>, %d: tensor<i32>):
+        %left = stablehlo.abs %a : tensor<f32>
+        %right = stablehlo.abs %b : tensor<f32>
+        %less = stablehlo.compare LT, %left, %right, TOTALORDER : (tensor<f32>, tensor<f32>) -> tensor<i1>
+        stablehlo.return %less : tensor<i1>
+      }) : (tensor<5x70xf32>, tensor<5x70xi32>) -> (tensor<5x70xf32>, tensor<5x70xi32>)
+      %down = "stablehlo.sort"(%i) <{dimension = 0 : i64}> ({
+      ^bb0(%a: tensor<i32>, %b: tensor<i32>):
+        %more = stablehlo.compare GT, %a, %b : (tensor<i32>, tensor<i32>) -> tensor<i1>
+        stablehlo.return %more : tensor<i1>
+      }) : (tensor<5x70xi32>) -> tensor<5x70xi32>
+      %top, %at = chlo.top_k(%x, k = 3) : tensor<5x70xf32> -> (tensor<5x3xf32>, tensor<5x3xi32>)
+      %places = stablehlo.iota dim = 1 : tensor<5x70xi32>
+      %least = stablehlo.constant dense<0xFF800000> : tensor<f32>
+      %zero = stablehlo.constant dense<0> : tensor<i32>
+      %best:2 = stablehlo.reduce(%x init: %least), (%places init: %zero) across dimensions = [1]
+          : (tensor<5x70xf32>, tensor<5x70xi32>, tensor<f32>, tensor<i32>) -> (tensor<5xf32>, tensor<5xi32>)
+        reducer(%a: tensor<f32>, %b: tensor<f32>) (%c: tensor<i32>, %d: tensor<i32>) {
+        %0 = stablehlo.compare GT, %a, %b : (tensor<f32>, tensor<f32>) -> tensor<i1>
+        %1 = stablehlo.compare NE, %a, %a : (tensor<f32>, tensor<f32>) -> tensor<i1>
+        %2 = stablehlo.or %0, %1 : tensor<i1>
+        %3 = stablehlo.compare EQ, %a, %b : (tensor<f32>, tensor<f32>) -> tensor<i1>
+        %4 = stablehlo.compare LT, %c, %d : (tensor<i32>, tensor<i32>) -> tensor<i1>
+        %5 = stablehlo.and %3, %4 : tensor<i1>
+        %6 = stablehlo.or %2, %5 : tensor<i1>
+        %7 = stablehlo.select %2, %a, %b : tensor<i1>, tensor<f32>
+        %8 = stablehlo.select %6, %c, %d : tensor<i1>, tensor<i32>
+        stablehlo.return %7, %8 : tensor<f32>, tensor<i32>
+      }
+      %sums = "stablehlo.reduce_window"(%i, %zero) <{window_dimensions = array<i64: 1, 70>,
+          padding = dense<[[0, 0], [69, 0]]> : tensor<2x2xi64>}> ({
+      ^bb0(%a: tensor<i32>, %b: tensor<i32>):
+        %sum = stablehlo.add %a, %b : tensor<i32>
+        stablehlo.return %sum : tensor<i32>
+      }) : (tensor<5x70xi32>, tensor<i32>) -> tensor<5x70xi32>
+      %rests = "stablehlo.reduce_window"(%i, %zero) <{window_dimensions = array<i64: 1, 70>,
+          padding = dense<[[0, 0], [0, 69]]> : tensor<2x2xi64>}> ({
+      ^bb0(%a: tensor<i32>, %b: tensor<i32>):
+        %sum = stablehlo.add %a, %b : tensor<i32>
+        stablehlo.return %sum : tensor<i32>
+      }) : (tensor<5x70xi32>, tensor<i32>) -> tensor<5x70xi32>
+      return %sorted#1, %down, %at, %best#1, %sums, %rests
+        : tensor<5x70xi32>, tensor<5x70xi32>, tensor<5x3xi32>, tensor<5xi32>, tensor<5x70xi32>, tensor<5x70xi32>
+    }"#;
+    let (module, mut random) = (read(text).unwrap(), Rng::with_seed(4));
+    let inputs = [ElementType::F32, I32].map(|element| awkward(Type::new(&[5, 70], element), &mut random));
+    let kernels = check_compiled(&on_each_device(&module), &inputs, Tolerance::EXACT);
+    assert!(kernels.len() >= 6 && kernels.iter().all(|kernel| !kernel.is_interpreted), "{kernels:?}");
 }

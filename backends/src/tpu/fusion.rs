@@ -7,8 +7,8 @@ use shardwright_graph::{
 use shardwright_simulator::Machine;
 use smallvec::SmallVec;
 
-use super::argmax::extremum;
 use super::view::Contraction;
+use crate::argmax::extremum;
 
 /// Ops over numbered values: first the inputs, and then the result of each op.
 #[derive(PartialEq, Eq, Hash)]

@@ -1,6 +1,5 @@
 //! Lowering to the accelerator's instructions.
 
-mod argmax;
 mod attention;
 mod collective;
 mod executable;

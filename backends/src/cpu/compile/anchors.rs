@@ -10,6 +10,7 @@ use crate::cpu::fused::View;
 use crate::cpu::indexed::{Direction, Indexed};
 use crate::cpu::lanes;
 use crate::cpu::offsets::Steps;
+use crate::cpu::ordered::{Scan, Sort};
 use crate::cpu::product::{Factor, Product, sum_type};
 
 impl Compiler<'_> {
@@ -22,6 +23,15 @@ impl Compiler<'_> {
                 && region.ty(operands[1]).element() == region.ty(operands[0]).element()
         };
         let buffer = match node.op {
+            Op::Sort { dimension, .. } if node.regions.is_empty() => return self.sort(node, dimension, value),
+            Op::TopK if operands.len() == 3 => return self.sort(node, ty.rank() - 1, value),
+            Op::ReduceWindow(window, Combiner::Binary(op)) if window.is_empty() && is_in_lanes(region, node) => {
+                let (buffer, reducer) = (self.destination(value), lanes::reducer(op, ty.element()));
+                self.copy(&[(operands[0], buffer)])?;
+                let accumulate = reducer.filter(|_| ty.rank() > 0).ok_or(Failure::Unsupported)?.accumulate;
+                self.stages.push(Stage::Scan(Scan { buffer, ty, accumulate }));
+                return Ok(buffer);
+            }
             _ if node.results.len() != 1 => return Err(Failure::Unsupported),
             Op::Reduce(..) | Op::ReduceWindow(..) if is_in_lanes(region, node) => return self.reduce(node),
             Op::Dot(dot) if is_product() => return self.dot(node, &dot),
@@ -83,6 +93,23 @@ impl Compiler<'_> {
             let place = Affine::flat(&position(expression, access.clone())?, shape);
             Ok(vec![Root { value: part, access, buffer, place }])
         })
+    }
+
+    /// Stores all results of a sort by keys, and gives the buffer of `value`.
+    fn sort(&mut self, node: &Node, dimension: usize, value: Value) -> Result<usize, Failure> {
+        let (keys, mut tensors) = ((self.store(node.operands[0])?, self.region.ty(node.operands[0])), Vec::new());
+        for (&operand, result) in node.operands[1..].iter().zip(node.results.iter()) {
+            let (before, after) = (self.store(operand)?, self.destination(result));
+            tensors.push((before, after, self.region.ty(result).element()));
+            self.homes[result] = Some(after);
+        }
+        self.stages.push(Stage::Sort(Sort {
+            keys,
+            dimension,
+            kept: self.region.ty(value).shape()[dimension],
+            tensors,
+        }));
+        self.homes[value].ok_or(Failure::Unsupported)
     }
 
     fn pad(&mut self, node: &Node, dims: &[PadDim], buffer: usize) -> Result<(), Failure> {

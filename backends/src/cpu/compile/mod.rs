@@ -1,4 +1,4 @@
-//! Compiles a fusion group into stages: fused loops, products, gathers and scatters.
+//! Compiles a fusion group into stages: fused loops, products, gathers, scatters, sorts and scans.
 //!
 //! Work starts from the outputs. A loop takes in every elementwise op and view that it meets, and whatever else it
 //! needs is stored by an earlier stage: in its own output if it is one, and otherwise in scratch space that the plan
@@ -7,6 +7,7 @@
 mod access;
 mod anchors;
 mod expression;
+mod orderings;
 mod simplify;
 
 use cranelift_entity::SecondaryMap;
@@ -19,6 +20,7 @@ use super::context::Context;
 use super::fused::{Instruction, Loop, Reduction};
 use super::indexed::Indexed;
 use super::lanes::{self, Reducer};
+use super::ordered::{Scan, Sort};
 use super::product::Product;
 
 /// A kernel whose buffers are its inputs, its outputs, and then its scratch space.
@@ -31,6 +33,8 @@ enum Stage {
     Loop(Box<Loop>),
     Product(Box<Product>),
     Indexed(Indexed),
+    Sort(Sort),
+    Scan(Scan),
 }
 
 enum Failure {
@@ -76,7 +80,7 @@ impl Compiled {
     fn compile(group: &Region, is_in_place: bool) -> Option<Self> {
         // What has effects, or no result, would not be reached from the outputs.
         group.nodes().all(|(_, node)| !node.has_effects() && !node.results.is_empty()).then_some(())?;
-        let region = &simplify::simplify(group)?;
+        let region = &simplify::simplify(orderings::rewrite(group).as_ref().unwrap_or(group))?;
         let (stages, scratch, homes, outputs) = Default::default();
         let mut compiler = Compiler { region, stages, scratch, homes, outputs, is_in_place };
         region.parameters().iter().enumerate().for_each(|(at, &input)| compiler.homes[input] = Some(at));
@@ -95,6 +99,8 @@ impl Compiled {
                     Stage::Loop(fused) => fused.run(context),
                     Stage::Product(product) => product.run(context),
                     Stage::Indexed(indexed) => indexed.run(context),
+                    Stage::Sort(sort) => sort.run(context),
+                    Stage::Scan(scan) => scan.run(context),
                 }
             }
         }

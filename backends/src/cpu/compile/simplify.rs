@@ -1,15 +1,13 @@
 //! Rewrites a kernel's ops into the few forms that the compiler takes.
 //!
 //! Afterwards products and reductions work in lanes, from operands without padding, and a reduction's initial value is
-//! combined by an op of its own. Bounds and predicates have the shape of their result.
+//! combined by an op of its own. Bounds and predicates have the shape of their result. A `reduce_window` without a
+//! window is a scan along the first dimension.
 
 use shardwright_graph::*;
 
 use crate::cpu::lanes::{lane, reducer};
 use crate::cpu::product::sum_type;
-
-/// Windows beyond this many elements are those of cumulative sums, which have a better way.
-const LARGEST_WINDOW: usize = 1024;
 
 /// `region` in those forms, unless it has a type without lanes or a tensor without elements.
 pub fn simplify(region: &Region) -> Option<Region> {
@@ -120,18 +118,51 @@ fn reduction(b: &mut Builder, node: &Node, op: BinaryOp, operands: &[Value], ty:
     let (lane, mut terms) = (lane(ty.element())?, operands[0]);
     let op = if ty.element() == ElementType::Bool && op == BinaryOp::Add { BinaryOp::Or } else { op };
     reducer(op, lane)?;
+    let initial = b.convert(operands[1], lane);
+    let with_initial = |b: &mut Builder, total: Value| {
+        let initial = b.broadcast(initial, ty.shape(), &[]);
+        let total = b.binary(op, initial, total);
+        Some(b.convert(total, ty.element()))
+    };
+    // Padding holds the initial value, which a scan counts only once.
+    let is_once = || op.is_idempotent() || b.splat(operands[1]) == Literal::identity(op, ty.element()).as_ref();
+    if let Op::ReduceWindow(window, _) = node.op
+        && let Some((dim, is_reversed)) = cumulative(&window, b.ty(terms).shape()).filter(|_| is_once())
+    {
+        let flip = |b: &mut Builder, it: Value| {
+            if is_reversed { b.op(Op::Reverse([dim].into()), &[it], b.ty(it)) } else { it }
+        };
+        let order: Shape = [dim].into_iter().chain((0..ty.rank()).filter(|&other| other != dim)).collect();
+        let terms = b.convert(terms, lane);
+        let terms = flip(b, terms);
+        let rows = b.transpose(terms, &order);
+        let totals = b.op(Op::ReduceWindow(std::iter::empty().collect(), Combiner::Binary(op)), &[rows], b.ty(rows));
+        let totals = b.transpose(totals, &(1..=dim).chain([0]).chain(dim + 1..ty.rank()).collect::<Shape>());
+        let totals = flip(b, totals);
+        return with_initial(b, totals);
+    }
     let inner = match node.op {
         Op::Reduce(dims, _) => Op::Reduce(dims, Combiner::Binary(op)),
-        Op::ReduceWindow(window, _) if window.iter().map(|it| it.size).product::<usize>() <= LARGEST_WINDOW => {
+        Op::ReduceWindow(window, _) => {
             terms = b.pad(terms, operands[1], &window.iter().map(|it| it.padding).collect::<Vec<_>>());
             Op::ReduceWindow(unpadded(window), Combiner::Binary(op))
         }
         _ => return None,
     };
-    let [terms, initial] = [terms, operands[1]].map(|value| b.convert(value, lane));
-    let (total, initial) = (b.op(inner, &[terms], ty.with_element(lane)), b.broadcast(initial, ty.shape(), &[]));
-    let total = b.binary(op, initial, total);
-    Some(b.convert(total, ty.element()))
+    let terms = b.convert(terms, lane);
+    let total = b.op(inner, &[terms], ty.with_element(lane));
+    with_initial(b, total)
+}
+
+/// The dimension along which `window` takes all elements up to each one, and whether it does so from the end.
+fn cumulative(window: &[WindowDim], shape: &[usize]) -> Option<(usize, bool)> {
+    let dim = window.iter().position(|it| it.size > 1)?;
+    let (PadDim { low, high, interior }, rest) = (window[dim].padding, shape[dim] as i64 - 1);
+    let is_plain = |(at, it): (usize, &WindowDim)| {
+        (it.stride, it.dilation) == (1, 1) && (at == dim || it.size == 1 && it.padding == PadDim::NONE)
+    };
+    let is_whole = window[dim].size == shape[dim] && interior == 0 && [(rest, 0), (0, rest)].contains(&(low, high));
+    (is_whole && window.iter().enumerate().all(is_plain)).then_some((dim, low == 0))
 }
 
 /// The operands of a product in a type that this processor multiplies, and the type that it sums them in.

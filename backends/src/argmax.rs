@@ -4,7 +4,7 @@ use shardwright_graph::{BinaryOp, Comparison, Node, Op, Region, Value};
 
 /// The op that picks the best element, if `node` reduces values and their indices as JAX does: a NaN wins, and so does
 /// the lower index among equals.
-pub(super) fn extremum(node: &Node) -> Option<BinaryOp> {
+pub(crate) fn extremum(node: &Node) -> Option<BinaryOp> {
     let (Op::Reduce(..), [region]) = (&node.op, &*node.regions) else { return None };
     let (&[old, old_at, new, new_at], &[value, index]) = (region.parameters(), region.outputs()) else { return None };
     let compares = |value, direction, sides: [Value; 2]| {
