@@ -39,7 +39,9 @@ impl Backend for Cpu {
 
     fn kernel(&self, op: &Op, operands: &mut Vec<Tensor>, ty: Type) -> Option<Tensor> {
         let largest = operands.iter().map(|operand| operand.ty().elements()).fold(ty.elements(), usize::max);
-        if largest < WORTH_COMPILING || matches!(op, Op::Reshape | Op::Constant(_) | Op::ShardingConstraint) {
+        // A sort comes here without its comparator, and the others are no work.
+        let is_left = matches!(op, Op::Sort { .. } | Op::Reshape | Op::Constant(_) | Op::ShardingConstraint);
+        if largest < WORTH_COMPILING || is_left {
             return None;
         }
         let mut b = Builder::new();

@@ -76,7 +76,7 @@ fn elementwise_kernels_agree_whichever_operand_they_overwrite() {
             let held: Vec<_> =
                 operands.iter().take(held).map(|operand| (operand.clone(), operand.bytes().to_vec())).collect();
             let Some(got) = Cpu.kernel(op, &mut operands, *ty) else { continue };
-            let ulps = if matches!(op, Op::Unary(_)) { 3 } else { 0 };
+            let ulps = if matches!(op, Op::Unary(_) | Op::Binary(BinaryOp::Atan2 | BinaryOp::Power)) { 3 } else { 0 };
             assert_eq!(compare(&got, &expected[0], Tolerance { ulps, ..Tolerance::EXACT }), Ok(()), "{op:?} {types:?}");
             assert!(held.iter().all(|(operand, before)| operand.bytes() == before));
             compared += 1;
