@@ -166,6 +166,10 @@ impl<'a> Pipeline<'a> {
             crate::composites::fuse(&mut module, &options);
         }
         let replicas = replicas::take(&mut module, given)?;
+        // Its groups list the devices of one replica, so the others would exchange nothing.
+        if options.replicas.is_some() && replicas.count() > 1 && graph::analysis::has_exchange(&module.main().body) {
+            return Err(Cause::Inapplicable { option: "--replicas", only: "to a program without ragged_all_to_all" });
+        }
         if options.ignore_annotations {
             module = unannotate(&module);
         }

@@ -44,6 +44,11 @@ fn an_exchange_keeps_its_positions_under_other_device_ids() {
 }
 
 #[test]
+fn an_exchange_is_not_replicated() {
+    assert!(check("run experts.mlir --replicas 2").contains("to a program without ragged_all_to_all"));
+}
+
+#[test]
 fn the_pairs_of_a_send_are_renumbered_in_both_spellings() {
     for (before, after) in [
         (

@@ -30,6 +30,11 @@ pub fn balance_experts(module: &mut Module, imbalance: f64) {
     }
 }
 
+/// Whether `region` has a `ragged_all_to_all`, at any depth.
+pub fn has_exchange(region: &Region) -> bool {
+    region.nodes().any(|(_, node)| is_exchange(node) || node.regions.iter().any(has_exchange))
+}
+
 /// The all-to-all that moves as much as `node` does, and the type of its operand, if `node` is a ragged exchange that
 /// [`balance_experts`] has seen.
 pub fn as_all_to_all(region: &Region, node: &Node) -> Option<(Collective, Type)> {

@@ -34,7 +34,7 @@ mod work;
 
 pub use buffers::{Buffer, MemoryKind};
 pub use counts::{CollectiveCount, Counts, count};
-pub use experts::{as_all_to_all, balance_experts, grouped_product};
+pub use experts::{as_all_to_all, balance_experts, grouped_product, has_exchange};
 pub use flow::{UNCUTTABLE, sink_side};
 pub use loops::{CountedLoop, counted_loop, expected_trips, stated_trips, trip_count, with_stated_trips};
 pub use memory::{
