@@ -4,7 +4,7 @@ use std::path::Path;
 
 use clap::ValueEnum;
 use serde::Serialize;
-use shardwright_backends::{LowerError, tpu, xla};
+use shardwright_backends::{LowerError, cuda, tpu, xla};
 use shardwright_graph::{Module, print};
 
 use crate::modules::modules;
@@ -31,6 +31,8 @@ pub enum Stage {
     Modules,
     /// The accelerator's instructions
     Tpu,
+    /// The kernels of the cuda backend, as CUDA C
+    Cuda,
 }
 
 /// What [`compile`] gives.
@@ -81,6 +83,12 @@ fn emit(program: &Program, stage: Stage, options: &Options) -> Result<Compiled, 
                 Ok(files.iter().map(|(_, text)| text.as_str()).collect::<Vec<_>>().join("// -----\n"))
             })?;
             Ok(Compiled { files, ..compiled })
+        }
+        Stage::Cuda => {
+            let Pipeline { module, cluster, .. } = optimized()?.partition()?;
+            let lowered = cuda::lower(&module, &cluster)?;
+            let shortfall = Shortfall::between(lowered.memory_bytes(), cluster.memory_bytes());
+            Ok(Compiled { text: lowered.to_string(), files: Vec::new(), shortfall })
         }
         Stage::Tpu => {
             let mut pipeline = optimized()?.partition()?;

@@ -4,6 +4,7 @@ use std::{fmt, io};
 
 use annotate_snippets::{Level, Renderer};
 use shardwright_backends::LowerError;
+use shardwright_backends::cuda::CudaError;
 use shardwright_backends::xla::ExportError;
 use shardwright_cluster::ClusterError;
 use shardwright_graph::eval::EvalError;
@@ -125,6 +126,8 @@ pub enum Cause {
     Xla(#[from] crate::XlaError),
     #[error(transparent)]
     Lower(#[from] LowerError),
+    #[error(transparent)]
+    Cuda(#[from] CudaError),
     #[error(transparent)]
     Evaluate(#[from] Located<EvalError>),
 }

@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use clap::ValueEnum;
 use serde::{Serialize, Serializer};
-use shardwright_backends::{cpu, tpu};
+use shardwright_backends::{cpu, cuda, tpu};
 use shardwright_graph::eval::{self, Tensor};
 use shardwright_graph::{Located, Module, ReadError};
 use shardwright_rewrite::repeat_steps;
@@ -20,6 +20,8 @@ use crate::{Cause, Error, Options, Profile, Program, arrays, jax, memory, placem
 const DEFAULT_CHIP: &str = "cpu";
 /// The same for the simulator.
 const DEFAULT_TPU: &str = "tpu-v5e";
+/// The same for CUDA.
+const DEFAULT_GPU: &str = "h100";
 /// The largest float among random inputs.
 const LARGEST_RANDOM: f64 = 0.1;
 
@@ -36,6 +38,8 @@ pub enum Backend {
     TpuSim,
     /// The exported program, compiled by XLA for the devices that JAX has
     Xla,
+    /// Generated kernels on NVIDIA GPUs. It has not been run on one
+    Cuda,
 }
 
 /// The arguments of a run, as whole arrays.
@@ -130,7 +134,11 @@ fn execute(program: &Program, inputs: Inputs, run: &RunOptions, options: &Option
     let is_xla = run.backend == Backend::Xla;
     let mut options = if is_xla { placement::for_xla(program, options) } else { options.clone() };
     let weights = run.weights.as_ref().map(|path| Weights::open(program, path, &inputs, &mut options)).transpose()?;
-    let chip = if run.backend == Backend::TpuSim { DEFAULT_TPU } else { DEFAULT_CHIP };
+    let chip = match run.backend {
+        Backend::TpuSim => DEFAULT_TPU,
+        Backend::Cuda => DEFAULT_GPU,
+        _ => DEFAULT_CHIP,
+    };
     let begin = if run.backend == Backend::Reference { Pipeline::start } else { Pipeline::optimized };
     let pipeline = start_for(&inputs, &options, |options| begin(program, options, chip))?;
     if !is_xla {
@@ -157,6 +165,8 @@ fn execute(program: &Program, inputs: Inputs, run: &RunOptions, options: &Option
         let only = "to the cpu backend, on a plan that is one program without `rng` ops for at most 256 devices";
         return Err(Cause::Inapplicable { option: "--profile", only });
     }
+    let gpus = (run.backend == Backend::Cuda).then(|| cuda::lower(&module, &cluster)).transpose()?;
+    let gpus = gpus.map(|lowered| cuda::Executable::new(&module, lowered)).transpose()?;
     let compile_seconds = start.elapsed().as_secs_f64();
 
     let seed = if let Inputs::Random(seed) = inputs { Some(seed) } else { None };
@@ -166,6 +176,7 @@ fn execute(program: &Program, inputs: Inputs, run: &RunOptions, options: &Option
         let outputs = match (&native, &executable) {
             (Some(native), _) => return native.run(inputs).map(|it| (it.outputs, it.seconds)),
             (_, Some(executable)) => executable.run(inputs),
+            _ if let Some(gpus) = &gpus => gpus.run(inputs),
             _ => eval::evaluate(&module, inputs),
         };
         Ok((outputs?, start.elapsed().as_secs_f64()))

@@ -1,7 +1,8 @@
-//! The CPU, TPU and XLA backends of Shardwright.
+//! The CPU, CUDA, TPU and XLA backends of Shardwright.
 
 mod argmax;
 pub mod cpu;
+pub mod cuda;
 mod form;
 mod gpu;
 mod launches;

@@ -81,6 +81,7 @@ fn list_shows_one_topic() {
       reference  The plain meaning of each op, without rewriting or partitioning
       tpu-sim    The TPU instructions that `plan` times, on every device's simulated memory
       xla        The exported program, compiled by XLA for the devices that JAX has
+      cuda       Generated kernels on NVIDIA GPUs. It has not been run on one
     ");
 }
 
@@ -98,8 +99,8 @@ fn everything_listed_is_accepted() {
     for stage in names("stages") {
         assert_eq!(json(&format!("compile mlp.mlir --cluster tpu-v5e:8 --emit {stage}"))["stage"], stage);
     }
-    // The Python tests run the one that needs JAX.
-    for backend in names("backends").into_iter().filter(|&name| name != "xla") {
+    // The Python tests run the one that needs JAX, and tests/cuda the one that needs a GPU.
+    for backend in names("backends").into_iter().filter(|name| !["xla", "cuda"].contains(name)) {
         assert_eq!(json(&format!("run matmul.mlir --backend {backend}"))["backend"], backend);
     }
     assert!(names("rules").contains(&"involution"));

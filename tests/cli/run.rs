@@ -8,9 +8,10 @@ use std::io::Read;
 use insta::assert_snapshot;
 use shardwright::graph::eval::{Tolerance, compare};
 use shardwright::{Backend, Inputs, Options, Program, RunOptions};
+use shardwright_backends::cuda::CudaError;
 use zip::ZipArchive;
 
-use crate::{check, check_stdin, command, json, programs};
+use crate::{check, check_stdin, command, json, programs, transcript};
 
 /// The transcript of a run without its times.
 fn outputs(line: &str) -> String {
@@ -128,6 +129,13 @@ fn a_real_step_on_eight_devices_equals_the_reference() {
         assert!(expected.to_floats().iter().all(|x| x.is_finite()));
         compare(got, expected, Tolerance::new(1e-6, 1e-4)).unwrap();
     }
+}
+
+#[test]
+fn cuda_without_a_gpu_says_what_is_missing() {
+    let transcript = transcript(command("run identity.mlir --backend cuda").env("CUDA_VISIBLE_DEVICES", ""));
+    let causes = [CudaError::NoDriver, CudaError::NoGpu].map(|cause| format!("status 2\nstderr:\nerror: {cause}"));
+    assert!(causes.iter().any(|cause| cause == transcript.trim_end()), "{transcript}");
 }
 
 #[test]

@@ -95,6 +95,8 @@ pub enum EvalError {
     NeverSent(i64),
     #[error("the device's code is wrong: {0}")]
     Fault(String),
+    #[error("{0}")]
+    Device(String),
     #[error("cannot start a thread: {0}")]
     NoThread(String),
     #[error("no device holds some part of result {0}")]
