@@ -65,8 +65,8 @@ impl Compiled {
 }
 
 fn emit(program: &Program, stage: Stage, options: &Options) -> Result<Compiled, Cause> {
-    let is_for_xla = matches!(stage, Stage::Optimized | Stage::Annotated | Stage::Partitioned);
-    let options = if is_for_xla { &placement::for_xla(program, options) } else { options };
+    let is_one_program = matches!(stage, Stage::Optimized | Stage::Annotated | Stage::Partitioned | Stage::Cuda);
+    let options = if is_one_program { &placement::for_xla(program, options) } else { options };
     let optimized = || Pipeline::optimized(program, options, DEFAULT_CHIP);
     let whole = |text| Ok(Compiled { text, files: Vec::new(), shortfall: None });
     match stage {

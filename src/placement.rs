@@ -27,7 +27,7 @@ pub(crate) fn place(module: Module, cluster: &Cluster, options: &Options) -> Res
     Ok(partitioner::place(&module, cluster, options.host_embeddings)?.unwrap_or(module))
 }
 
-/// The options for a stage that XLA is to run. It follows pins and calls hosts by itself, within one program.
+/// The options for a stage that XLA or the CUDA backend is to run. Each follows pins and calls hosts by itself, within one program.
 pub(crate) fn for_xla(program: &Program, given: &Options) -> Options {
     let saved = program.saved();
     let options = Saved::options_under(saved, given);

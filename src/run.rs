@@ -132,7 +132,8 @@ fn execute(program: &Program, inputs: Inputs, run: &RunOptions, options: &Option
     let start = Instant::now();
     run.hosts.check(run.backend)?;
     let is_xla = run.backend == Backend::Xla;
-    let mut options = if is_xla { placement::for_xla(program, options) } else { options.clone() };
+    let is_one_program = is_xla || run.backend == Backend::Cuda;
+    let mut options = if is_one_program { placement::for_xla(program, options) } else { options.clone() };
     let weights = run.weights.as_ref().map(|path| Weights::open(program, path, &inputs, &mut options)).transpose()?;
     let chip = match run.backend {
         Backend::TpuSim => DEFAULT_TPU,

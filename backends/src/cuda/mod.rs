@@ -27,6 +27,7 @@ use shardwright_cluster::Cluster;
 use shardwright_graph::{Module, Op, Type};
 use shardwright_simulator::{Computation, KernelId, Program};
 
+use crate::cpu::precision;
 use crate::timing::with_only_code;
 use crate::{LowerError, launches};
 
@@ -75,7 +76,8 @@ pub struct Lowered {
 
 /// Generates the kernels of a partitioned module in which all devices run the same code. This needs no CUDA.
 pub fn lower(module: &Module, cluster: &Cluster) -> Result<Lowered, LowerError> {
-    with_only_code(module, cluster, |code| {
+    let widened = precision::widen(module);
+    with_only_code(widened.as_ref().unwrap_or(module), cluster, |code| {
         let (program, kernels, routines, exchanges, on_host) = Default::default();
         let results = code.region.types(code.region.outputs()).to_vec();
         let mut lowered = Lowered { program, results, kernels, routines, exchanges, on_host };
