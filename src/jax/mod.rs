@@ -97,7 +97,8 @@ pub(crate) fn run(
         // This comes only once every process has finished.
         let run_seconds = worker.receive_json()?;
         let random_seed = random_seed.filter(|_| !main.arguments.is_empty());
-        Ok(Run { backend: run.backend, devices, random_seed, outputs, output_names, compile_seconds, run_seconds })
+        let (backend, profile) = (run.backend, None);
+        Ok(Run { backend, devices, random_seed, outputs, output_names, compile_seconds, run_seconds, profile })
     };
     converse().map_err(|cause| match (cause, group) {
         (Cause::Xla(XlaError::Failed(cause)), Some(Group { process, processes, .. })) => {
