@@ -124,10 +124,10 @@ fn a_scatter_takes_rows_in_order_and_columns_at_once() {
       if (i >= 4) return;
       for (Index k1 = 0; k1 < 3; k1 += 1) {
         i32 v2 = b0[k1];
-        const Index i3 = clamp_start(v2, 8) + 0;
+        const Index at3 = clamp_start(v2, 8) + 0;
         if (!is_start(v2, 8)) continue;
         f32 v4 = b1[k1 * 4 + i];
-        b2[i3 * 4 + i] = op_add(b2[i3 * 4 + i], v4);
+        b2[at3 * 4 + i] = op_add(b2[at3 * 4 + i], v4);
       }
     }
     "#);

@@ -110,7 +110,7 @@ impl<'a> Writer<'a> {
         if text.chars().all(char::is_alphanumeric) {
             return text;
         }
-        let name = self.name("i");
+        let name = self.name("at");
         self.line(format!("const Index {name} = {text};"));
         name
     }
