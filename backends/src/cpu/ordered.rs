@@ -1,12 +1,14 @@
 //! Work along one dimension that must go in order: sorts and cumulative reductions.
 
 use std::cell::RefCell;
+use std::ops::AddAssign;
 
-use shardwright_graph::{ElementType, Type};
+use pulp::Arch;
+use shardwright_graph::{BinaryOp, ElementType, Type};
 
 use super::GRAIN;
 use super::context::{Context, share};
-use super::lanes::{Move, Rows};
+use super::lanes::{self, Move, Rows};
 
 thread_local! {
     static NARROW: RefCell<Vec<u64>> = RefCell::default();
@@ -67,12 +69,20 @@ impl Sort {
         let place = |length: usize, at: usize| ((line / inner * length + at) * inner + line % inner) as isize;
         let (from, to) = (place(length, 0), place(self.kept, 0));
         words.clear();
-        words.extend((0..length).map(|at| pack(context.at(keys, ty.element(), from + (at * inner) as isize), at)));
-        if self.kept < length {
-            words.select_nth_unstable(self.kept);
-            words.truncate(self.kept);
+        let (first, apart) = (context.at(keys, ty.element(), from), inner * ty.element().width());
+        // Once some words have been dropped, most others are dropped by one comparison.
+        let mut dropped = None;
+        for word in (0..length).map(|at| pack(first.wrapping_add(at * apart), at)) {
+            if dropped.is_none_or(|least| word < least) {
+                words.push(word);
+                if words.len() == 2 * self.kept + 16 {
+                    dropped = Some(*words.select_nth_unstable(self.kept).1);
+                    words.truncate(self.kept);
+                }
+            }
         }
         words.sort_unstable();
+        words.truncate(self.kept);
         for &(before, after, element) in &self.tensors {
             let (from, to) = (context.at(before, element, from), context.at(after, element, to));
             let moves = words.iter().enumerate().map(|(at, &word)| (index(word) * inner, at * inner));
@@ -94,7 +104,23 @@ unsafe fn permute<T>(from: *mut u8, to: *mut u8, moves: impl Iterator<Item = (us
     moves.for_each(|(source, at)| unsafe { to.cast::<T>().add(at).write(from.cast::<T>().add(source).read()) });
 }
 
+/// Adds a row of narrow floats to another, rounding as each step of a window does.
+unsafe fn add_rounded<T: Copy + AddAssign>(_: Arch, totals: Rows, terms: *mut u8) {
+    // SAFETY: This is a `Move` of two rows that lie apart.
+    (0..totals.sizes[1]).for_each(|at| unsafe { *totals.data.cast::<T>().add(at) += *terms.cast::<T>().add(at) });
+}
+
 impl Scan {
+    /// The loop that combines rows of `element` in that very type.
+    pub fn step(op: BinaryOp, element: ElementType) -> Option<Move> {
+        match (op, element) {
+            (BinaryOp::Add, ElementType::BF16) => Some(add_rounded::<half::bf16>),
+            (BinaryOp::Add, ElementType::F16) => Some(add_rounded::<half::f16>),
+            _ if lanes::lane(element) == Some(element) => Some(lanes::reducer(op, element)?.accumulate),
+            _ => None,
+        }
+    }
+
     /// # Safety
     ///
     /// The buffers of `context` are those of the kernel that this scan was compiled for.

@@ -271,3 +271,12 @@ fn sorts_argmaxes_and_cumulative_sums_are_compiled() {
     let kernels = check_compiled(&on_each_device(&module), &inputs, Tolerance::EXACT);
     assert!(kernels.len() >= 6 && kernels.iter().all(|kernel| !kernel.is_interpreted), "{kernels:?}");
 }
+
+#[test]
+fn a_cumulative_sum_of_narrow_floats_rounds_at_every_step() {
+    let (mut b, ty) = (Builder::new(), Type::new(&[300], ElementType::BF16));
+    let (x, zero) = (b.parameter(ty), b.fill_integer(0, ty.with_shape(&[])));
+    let window = WindowDim { size: 300, padding: PadDim { low: 299, high: 0, interior: 0 }, ..WindowDim::POINT };
+    let sums = b.op(Op::ReduceWindow([window].into(), Combiner::Binary(BinaryOp::Add)), &[x, zero], ty);
+    check(&module(Mesh::default(), b, &[sums]), &[Tensor::from_integers(ty, [1; 300])], Tolerance::EXACT);
+}

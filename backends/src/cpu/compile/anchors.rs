@@ -25,10 +25,12 @@ impl Compiler<'_> {
         let buffer = match node.op {
             Op::Sort { dimension, .. } if node.regions.is_empty() => return self.sort(node, dimension, value),
             Op::TopK if operands.len() == 3 => return self.sort(node, ty.rank() - 1, value),
-            Op::ReduceWindow(window, Combiner::Binary(op)) if window.is_empty() && is_in_lanes(region, node) => {
-                let (buffer, reducer) = (self.destination(value), lanes::reducer(op, ty.element()));
+            Op::ReduceWindow(window, Combiner::Binary(op))
+                if window.is_empty() && operands.len() == 1 && ty.rank() > 0 =>
+            {
+                let (buffer, accumulate) =
+                    (self.destination(value), Scan::step(op, ty.element()).ok_or(Failure::Unsupported)?);
                 self.copy(&[(operands[0], buffer)])?;
-                let accumulate = reducer.filter(|_| ty.rank() > 0).ok_or(Failure::Unsupported)?.accumulate;
                 self.stages.push(Stage::Scan(Scan { buffer, ty, accumulate }));
                 return Ok(buffer);
             }
@@ -36,6 +38,10 @@ impl Compiler<'_> {
             Op::Reduce(..) | Op::ReduceWindow(..) if is_in_lanes(region, node) => return self.reduce(node),
             Op::Dot(dot) if is_product() => return self.dot(node, &dot),
             Op::Convolution(convolution) if is_product() => return self.convolve(node, &convolution),
+            Op::Scatter(..) if region.definition(operands[0]).op == Op::Convert => {
+                let buffer = self.allocate(ty);
+                self.copy(&[(operands[0], buffer)]).map(|()| buffer)?
+            }
             Op::DynamicUpdateSlice | Op::Scatter(..) => self.outputs[value].ok_or(Failure::Unsupported)?,
             _ => self.destination(value),
         };

@@ -25,6 +25,7 @@ pub struct Expression<'a, 'b> {
 }
 
 /// What a value is, once the ops that only pick its elements are looked through.
+#[expect(clippy::large_enum_variant, reason = "it is matched as soon as it is made")]
 enum Source {
     Stored(usize, ElementType, Affine),
     Computed(Value, Access),

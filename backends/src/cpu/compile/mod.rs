@@ -64,6 +64,9 @@ struct Root {
     place: Affine,
 }
 
+/// The roots of a loop, from the indices of its space.
+type Roots<'a> = &'a dyn Fn(&mut Expression, Access) -> Result<Vec<Root>, Failure>;
+
 impl Compiled {
     /// Compiles the ops of a fusion group. An op that updates its operand finds that in its output's buffer.
     pub fn new(group: &Region) -> Option<Self> {
@@ -178,12 +181,7 @@ impl Compiler<'_> {
     }
 
     /// Adds a loop over `shape`. With a reducer, its one root is accumulated into scratch space.
-    fn add_loop(
-        &mut self,
-        shape: &[usize],
-        reducer: Option<Reducer>,
-        roots: &dyn Fn(&mut Expression, Access) -> Result<Vec<Root>, Failure>,
-    ) -> Result<(), Failure> {
+    fn add_loop(&mut self, shape: &[usize], reducer: Option<Reducer>, roots: Roots) -> Result<(), Failure> {
         let mut space = Space::new(shape);
         loop {
             match self.try_loop(&space, reducer, roots) {
@@ -193,12 +191,7 @@ impl Compiler<'_> {
         }
     }
 
-    fn try_loop(
-        &mut self,
-        space: &Space,
-        reducer: Option<Reducer>,
-        roots: &dyn Fn(&mut Expression, Access) -> Result<Vec<Root>, Failure>,
-    ) -> Result<(), Failure> {
+    fn try_loop(&mut self, space: &Space, reducer: Option<Reducer>, roots: Roots) -> Result<(), Failure> {
         let (region, first_scratch) = (self.region, self.region.parameters().len() + self.region.outputs().len());
         let mut expression = Expression::new(self, space.sizes());
         let roots = roots(&mut expression, space.indices())?;

@@ -66,6 +66,12 @@ fn simpler(b: &mut Builder, region: &Region, node: &Node, operands: &[Value]) ->
         Op::Reduce(_, Combiner::Binary(op)) | Op::ReduceWindow(_, Combiner::Binary(op)) => {
             reduction(b, node, op, operands, ty)?
         }
+        Op::Scatter(_, Combiner::Binary(_)) if operands.len() == 3 && ty.element() != ElementType::Bool => {
+            let lane = lane(ty.element()).filter(|&lane| lane != ty.element())?;
+            let [operand, updates] = [0, 2].map(|at| b.convert(operands[at], lane));
+            let result = b.op(node.op.clone(), &[operand, operands[1], updates], ty.with_element(lane));
+            b.convert(result, ty.element())
+        }
         Op::Dot(dot) => {
             let ([lhs, rhs], sum) = factors(b, operands, ty)?;
             let product = b.op(Op::Dot(dot), &[lhs, rhs], ty.with_element(sum));
@@ -133,12 +139,15 @@ fn reduction(b: &mut Builder, node: &Node, op: BinaryOp, operands: &[Value], ty:
             if is_reversed { b.op(Op::Reverse([dim].into()), &[it], b.ty(it)) } else { it }
         };
         let order: Shape = [dim].into_iter().chain((0..ty.rank()).filter(|&other| other != dim)).collect();
-        let terms = b.convert(terms, lane);
+        // A sum rounds at every step, which the other ops of a narrow float need not or cannot do here.
+        let is_exact = !ty.element().is_float() || op.is_idempotent();
+        let terms = if is_exact { b.convert(terms, lane) } else { terms };
         let terms = flip(b, terms);
         let rows = b.transpose(terms, &order);
         let totals = b.op(Op::ReduceWindow(std::iter::empty().collect(), Combiner::Binary(op)), &[rows], b.ty(rows));
         let totals = b.transpose(totals, &(1..=dim).chain([0]).chain(dim + 1..ty.rank()).collect::<Shape>());
         let totals = flip(b, totals);
+        let totals = b.convert(totals, lane);
         return with_initial(b, totals);
     }
     let inner = match node.op {
