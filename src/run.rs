@@ -131,6 +131,9 @@ impl Run {
 fn execute(program: &Program, inputs: Inputs, run: &RunOptions, options: &Options) -> Result<Run, Cause> {
     let start = Instant::now();
     run.hosts.check(run.backend)?;
+    if run.profile && run.backend != Backend::Cpu {
+        return Err(Cause::Inapplicable { option: "--profile", only: "to the cpu backend" });
+    }
     let is_xla = run.backend == Backend::Xla;
     let is_one_program = is_xla || run.backend == Backend::Cuda;
     let mut options = if is_one_program { placement::for_xla(program, options) } else { options.clone() };
@@ -163,7 +166,7 @@ fn execute(program: &Program, inputs: Inputs, run: &RunOptions, options: &Option
     let native = (run.backend == Backend::Cpu).then(|| cpu::Executable::new(&module, &cluster));
     let kernels = || native.as_ref().and_then(cpu::Executable::profile).map(Profile::new);
     if run.profile && kernels().is_none() {
-        let only = "to the cpu backend, on a plan that is one program without `rng` ops for at most 256 devices";
+        let only = "to a plan that is one program, without `rng` ops, for at most 256 devices";
         return Err(Cause::Inapplicable { option: "--profile", only });
     }
     let gpus = (run.backend == Backend::Cuda).then(|| cuda::lower(&module, &cluster)).transpose()?;
