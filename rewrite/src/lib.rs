@@ -25,6 +25,7 @@ mod inline;
 mod loaded;
 mod microbatch;
 mod optimize;
+pub mod quantize;
 mod replicate;
 mod rules;
 mod steps;
