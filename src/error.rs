@@ -46,6 +46,8 @@ pub enum Cause {
     Memory(#[from] OutOfMemory),
 
     #[error(transparent)]
+    Quantize(#[from] crate::QuantizeError),
+    #[error(transparent)]
     Cluster(#[from] ClusterError),
     #[error("{name}: {source}")]
     ClusterFile { name: String, source: ClusterError },

@@ -1,6 +1,6 @@
 //! A cluster-aware partitioning compiler for StableHLO programs.
 //!
-//! [`plan`], [`compile`], [`run`], [`verify`], [`explain`], [`sweep`], [`serve`], [`diff`] and [`list`] are the commands of the same names, and [`Options`] holds their options.
+//! [`plan`], [`compile`], [`run`], [`verify`], [`explain`], [`sweep`], [`serve`], [`quantize`], [`diff`] and [`list`] are the commands of the same names, and [`Options`] holds their options.
 //! Only [`cli`] prints.
 //!
 //! ```
@@ -56,6 +56,7 @@ mod plan;
 mod profile;
 mod program;
 mod python;
+mod quantize;
 mod replicas;
 mod report;
 mod rewriting;
@@ -103,6 +104,10 @@ pub use pin::{Pin, PinError};
 pub use plan::{Plan, plan, save_plan};
 pub use profile::{Profile, ProfiledKernel};
 pub use program::Program;
+pub use quantize::{
+    Cost, Quantization, QuantizeError, QuantizeOptions, QuantizedLayer, Ranges, Reason, WeightRule, calibration_files,
+    quantize,
+};
 pub use rewriting::{RewriteChain, RewriteStep, RewriteSummary, RuleSummary, Rules};
 pub use run::{Backend, Inputs, Run, RunOptions, run};
 pub use search::{Enough, Estimate, Figures, Progress, Proposal, RunnerUp, SearchSummary, Sharder, Watch};

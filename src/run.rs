@@ -67,7 +67,7 @@ pub struct RunOptions {
     /// Whether outputs get the names that the program gives its results, in place of `out0`, `out1`, ....
     pub named_outputs: bool,
     /// A model's Hugging Face checkpoint: a `.safetensors` file, or a folder of shards. The inputs are then only the
-    /// arguments after the weights.
+    /// arguments after the weights. For any other program, a file with the arrays that the inputs' file lacks.
     pub weights: Option<PathBuf>,
     /// The processes that share the run.
     pub hosts: jax::Hosts,
@@ -137,7 +137,9 @@ fn execute(program: &Program, inputs: Inputs, run: &RunOptions, options: &Option
     let is_xla = run.backend == Backend::Xla;
     let is_one_program = is_xla || run.backend == Backend::Cuda;
     let mut options = if is_one_program { placement::for_xla(program, options) } else { options.clone() };
-    let weights = run.weights.as_ref().map(|path| Weights::open(program, path, &inputs, &mut options)).transpose()?;
+    let is_beside = program.model().is_none() && matches!(inputs, Inputs::File(_));
+    let checkpoint = run.weights.as_ref().filter(|_| !is_beside);
+    let weights = checkpoint.map(|path| Weights::open(program, path, &inputs, &mut options)).transpose()?;
     let chip = match run.backend {
         Backend::TpuSim => DEFAULT_TPU,
         Backend::Cuda => DEFAULT_GPU,
@@ -155,6 +157,12 @@ fn execute(program: &Program, inputs: Inputs, run: &RunOptions, options: &Option
         let only = "to a program with state: a variable that it writes, or a donated argument that a result replaces";
         return Err(Cause::Inapplicable { option: "--steps", only });
     }
+    let inputs = match (inputs, &run.weights) {
+        (Inputs::File(file), Some(path)) if is_beside => {
+            Inputs::Tensors(arrays::read_beside(&file, module.main(), &arrays::read_weights(path, module.main())?)?)
+        }
+        (inputs, _) => inputs,
+    };
     if is_xla {
         return jax::run(&module, inputs, weights, run, start);
     }
@@ -216,11 +224,11 @@ fn execute(program: &Program, inputs: Inputs, run: &RunOptions, options: &Option
 }
 
 /// Starts the pipeline with `begin`. Dynamic dimensions that the options leave open take their sizes from `inputs`.
-fn start_for<'a>(
+pub(crate) fn start_for<T>(
     inputs: &Inputs,
     options: &Options,
-    begin: impl Fn(&Options) -> Result<Pipeline<'a>, Cause>,
-) -> Result<Pipeline<'a>, Cause> {
+    begin: impl Fn(&Options) -> Result<T, Cause>,
+) -> Result<T, Cause> {
     let started = begin(options);
     let Err(Cause::Read(Located { cause: ReadError::DynamicArgument { ports, .. }, .. })) = &started else {
         return started;

@@ -5,8 +5,8 @@ Each function is the command of the same name, and takes its options as keyword 
     plan = shardwright.plan(train_step, params, batch, cluster="tpu-v5p:64")
 """
 
-from ._answers import Answer, BudgetExceeded, Diff, Sweep
-from ._commands import compile, diff, explain, list, plan, run, serve, sweep, verify
+from ._answers import Answer, BudgetExceeded, Diff, Quantization, Sweep
+from ._commands import compile, diff, explain, list, plan, quantize, run, serve, sweep, verify
 from ._jit import Jitted, jit
 from ._native import Error, __version__
 from ._options import Options
@@ -21,6 +21,7 @@ __all__ = [
     "Jitted",
     "Options",
     "Plan",
+    "Quantization",
     "Replicate",
     "Shard",
     "SlowSpecsWarning",
@@ -32,6 +33,7 @@ __all__ = [
     "jit",
     "list",
     "plan",
+    "quantize",
     "run",
     "serve",
     "sweep",

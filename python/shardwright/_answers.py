@@ -38,6 +38,14 @@ class Answer(Mapping[str, Any]):
         return self._text.rstrip()
 
 
+class Quantization(Answer):
+    """The report on a quantized program, with its StableHLO `text` and any narrow `weights` by their arguments."""
+
+    def __init__(self, answer: tuple[str, str], text: str, weights: dict[str, Any]) -> None:
+        super().__init__(answer)
+        self.text, self.weights = text, weights
+
+
 class Diff(Answer):
     """What changed between two plans."""
 

@@ -6,6 +6,9 @@ a built-in model's name; or StableHLO text.
 
 from __future__ import annotations
 
+import builtins
+import importlib
+import itertools
 import os
 import sys
 import warnings
@@ -13,10 +16,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from . import _native
-from ._answers import Answer, Diff, Sweep
-from ._options import Options, Path, ServingOptions, Settings, Workload, settings, spell
+from ._answers import Answer, Diff, Quantization, Sweep
+from ._options import Narrowing, Options, Path, QuantizeOptions, ServingOptions, Settings, Workload, settings, spell
 from ._plan import Plan
-from ._source import is_function, load
+from ._source import Source, is_function, load
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -29,7 +32,7 @@ _ELEMENTS = {
     "complex64": "complex<f32>",
     "complex128": "complex<f64>",
     **{f"float{bits}": f"f{bits}" for bits in (16, 32, 64)},
-    **{f"{sign}int{bits}": f"{sign}i{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)},
+    **{f"{sign}int{bits}": f"{sign}i{bits}" for sign in ("", "u") for bits in (4, 8, 16, 32, 64)},
 }
 
 
@@ -106,11 +109,46 @@ def run(program: Any, /, *args: Any, backend: str = "cpu", **options: Unpack[Opt
 
     A function takes its own arguments. Any other program takes one array for each of its arguments.
     """
-    import numpy as np
-
     if backend == "xla":
         os.environ.setdefault("SHARDWRIGHT_PYTHON", sys.executable)
     source = load(program, args if is_function(program) else (), options.get("cluster") or "cpu:1")
+    outputs = [_array(*output) for output in source.program.run(_inputs(source, args), backend, settings(options))]
+    return outputs if source.out_tree is None else source.out_tree.unflatten(outputs)
+
+
+def quantize(
+    program: Any, samples: Iterable[Any], /, *, narrow_weights: bool = False, **options: Unpack[QuantizeOptions]
+) -> Quantization:
+    """Makes dots and convolutions narrow, as far as the `samples`, taken one at a time, show that to be harmless.
+
+    A sample is a tuple of the arguments that `run` takes, a lone argument, or the path of a file of inputs.
+    """
+    stream = (x if isinstance(x, tuple | str | os.PathLike) else (x,) for x in samples)
+    first = next(stream, None)
+    if first is None:
+        raise _native.Error("there are no samples to calibrate with")
+    if is_function(program) and not isinstance(first, tuple):
+        raise TypeError("a function is traced with its first sample, which must hold arrays")
+    source = load(program, first if isinstance(first, tuple) and is_function(program) else (), "cpu:1")
+    inputs = (_inputs(source, x) if isinstance(x, tuple) else x for x in itertools.chain([first], stream))
+    asked, others = _apart(options, Narrowing)
+    answer, text, weights = source.program.quantize(inputs, asked, narrow_weights, others)
+    return Quantization(answer, text, {name: _array(*weight) for name, weight in weights})
+
+
+def list(topic: str | None = None) -> Answer:
+    """Lists the built-in `models`, `chips`, `schedules`, `rules`, `stages` or `backends`."""
+    return Answer(_native.listing(topic))
+
+
+def _apart(options: Mapping[str, object], kind: type = Workload) -> tuple[Settings, Settings]:
+    """Returns the options of one kind, and the others."""
+    pairs, names = settings(options), kind.__annotations__
+    return [pair for pair in pairs if pair[0] in names], [pair for pair in pairs if pair[0] not in names]
+
+
+def _inputs(source: Source, args: Sequence[Any]) -> builtins.list[tuple[str, builtins.list[int], bytes]]:
+    """Returns the element type, the shape and the bytes of each argument of the program."""
     if source.in_tree is not None:
         import jax
 
@@ -119,24 +157,17 @@ def run(program: Any, /, *args: Any, backend: str = "cpu", **options: Unpack[Opt
         args = tuple(
             jax.random.key_data(x) if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key) else x for x in arrays
         )
-    inputs = [(_ELEMENTS.get(x.dtype.name, x.dtype.name), [*x.shape], x.tobytes()) for x in map(_native_order, args)]
-    dtypes = {element: name for name, element in _ELEMENTS.items()}
-    outputs = [
-        np.frombuffer(data, dtypes.get(element, element)).reshape(shape)
-        for element, shape, data in source.program.run(inputs, backend, settings(options))
-    ]
-    return outputs if source.out_tree is None else source.out_tree.unflatten(outputs)
+    return [(_ELEMENTS.get(x.dtype.name, x.dtype.name), [*x.shape], x.tobytes()) for x in map(_native_order, args)]
 
 
-def list(topic: str | None = None) -> Answer:
-    """Lists the built-in `models`, `chips`, `schedules`, `rules`, `stages` or `backends`."""
-    return Answer(_native.listing(topic))
+def _array(element: str, shape: Sequence[int], data: bytes) -> Any:
+    import numpy as np
 
-
-def _apart(options: Mapping[str, object]) -> tuple[Settings, Settings]:
-    """Returns the options of serving, and the others."""
-    pairs, names = settings(options), Workload.__annotations__
-    return [pair for pair in pairs if pair[0] in names], [pair for pair in pairs if pair[0] not in names]
+    dtype = next((name for name, known in _ELEMENTS.items() if known == element), element)
+    # NumPy knows the narrow types by name only once this is imported.
+    if dtype.startswith(("bfloat", "float8", "int4", "uint4")):
+        importlib.import_module("ml_dtypes")
+    return np.frombuffer(data, dtype).reshape(shape)
 
 
 def _native_order(value: Any) -> Any:

@@ -1,4 +1,4 @@
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from os import PathLike
 from typing import TypeAlias, final
 
@@ -24,6 +24,9 @@ class Program:
     def explain(self, question: _Settings, settings: _Settings) -> _Answer: ...
     def serve(self, workload: _Settings, settings: _Settings) -> _Answer: ...
     def run(self, inputs: list[_Array], backend: str, settings: _Settings) -> list[_Array]: ...
+    def quantize(
+        self, samples: Iterator[_Path | list[_Array]], asked: _Settings, narrow_weights: bool, settings: _Settings
+    ) -> tuple[_Answer, str, list[tuple[str, _Array]]]: ...
     def sweep(
         self,
         vary: list[tuple[str, list[str]]],

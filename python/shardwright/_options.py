@@ -10,7 +10,7 @@ Path = str | PathLike[str]
 Settings = list[tuple[str, str]]
 
 # An entry of these is one use of the option. Other options take all their entries at once.
-_REPEATED = {"shard", "shape", "shared", "set"}
+_REPEATED = {"shard", "shape", "shared", "set", "include", "exclude"}
 
 
 class Options(TypedDict, total=False):
@@ -72,6 +72,22 @@ class Workload(TypedDict, total=False):
 
 class ServingOptions(Options, Workload, total=False):
     """Both."""
+
+
+class Narrowing(TypedDict, total=False):
+    """What to quantize, and how. `shardwright quantize --help` describes them."""
+
+    weights: Path
+    scheme: Literal["static-int8", "dynamic-int8", "weight-int8", "weight-int4", "fp8"]
+    block: int
+    ranges: Literal["min-max", "mean", "percentile", "mse"]
+    include: str | Sequence[str]
+    exclude: str | Sequence[str]
+    max_error: float
+
+
+class QuantizeOptions(Options, Narrowing, total=False):
+    """Those, with the options of every command."""
 
 
 def settings(options: Mapping[str, object]) -> Settings:

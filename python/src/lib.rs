@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::fmt::Display;
+use std::io;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, mpsc};
@@ -11,10 +12,11 @@ use clap::ValueEnum;
 use pyo3::create_exception;
 use pyo3::exceptions::{PyException, PyRuntimeError};
 use pyo3::prelude::*;
+use pyo3::types::PyIterator;
 use serde::Serialize;
 use shardwright::graph::eval::Tensor;
 use shardwright::graph::{ElementType, Type};
-use shardwright::{Budget, Inputs, Options, RunOptions, Variation};
+use shardwright::{Budget, Inputs, Options, QuantizeOptions, RunOptions, Variation};
 
 create_exception!(shardwright, Error, PyException, "Bad input: a program, an option or a file.");
 
@@ -91,7 +93,34 @@ impl Program {
         let (run, options) = (RunOptions { backend: choice(backend)?, ..RunOptions::default() }, parse(&settings)?);
         let inputs = Inputs::Tensors(inputs.into_iter().map(tensor).collect::<PyResult<_>>()?);
         let outputs = work(py, &options, || shardwright::run(&self.0, inputs, &run, &options))?.outputs;
-        Ok(outputs.iter().map(|it| (it.element().to_string(), it.shape().to_vec(), it.bytes().to_vec())).collect())
+        Ok(outputs.iter().map(array).collect())
+    }
+
+    fn quantize(
+        &self,
+        py: Python,
+        samples: Py<PyIterator>,
+        asked: Settings,
+        narrow_weights: bool,
+        settings: Settings,
+    ) -> PyResult<(Answer, String, Vec<(String, Array)>)> {
+        let (asked, options): (_, Options) = (QuantizeOptions { narrow_weights, ..parse(&asked)? }, parse(&settings)?);
+        // What the iterator raises reaches the caller as it is.
+        let mut raised = None;
+        let next = || {
+            if options.watch.stop.load(Ordering::Relaxed) {
+                return Some(Err(io::ErrorKind::Interrupted.into()));
+            }
+            let sample = Python::attach(|py| Some(samples.bind(py).clone().next()?.and_then(|item| inputs(&item))))?;
+            Some(sample.map_err(|error| {
+                raised = Some(error);
+                io::ErrorKind::Other.into()
+            }))
+        };
+        let done = work(py, &options, || shardwright::quantize(&self.0, std::iter::from_fn(next), &asked, &options));
+        let done = raised.map_or(done, Err)?;
+        let weights = done.weights.iter().map(|(name, weight)| (name.clone(), array(weight))).collect();
+        Ok((answer(&done)?, done.text, weights))
     }
 
     fn sweep(
@@ -260,6 +289,18 @@ fn choice<T: ValueEnum>(name: &str) -> PyResult<T> {
 fn tensor((element, shape, bytes): Array) -> PyResult<Tensor> {
     let element: ElementType = element.parse().map_err(|_| refuse(format!("StableHLO has no type {element}")))?;
     Tensor::from_bytes(Type::new(&shape, element), &bytes).map_err(refuse)
+}
+
+fn array(tensor: &Tensor) -> Array {
+    (tensor.element().to_string(), tensor.shape().to_vec(), tensor.bytes().to_vec())
+}
+
+/// A file's path, or a list of arrays.
+fn inputs(sample: &Bound<PyAny>) -> PyResult<Inputs> {
+    if let Ok(path) = sample.extract() {
+        return Ok(Inputs::File(path));
+    }
+    sample.extract::<Vec<Array>>()?.into_iter().map(tensor).collect::<PyResult<_>>().map(Inputs::Tensors)
 }
 
 fn answer(answer: &(impl Serialize + Display)) -> PyResult<Answer> {

@@ -65,19 +65,27 @@ fn read(
     wanted: &[Vec<Block>],
 ) -> Result<Vec<Vec<Tensor>>, ArrayError> {
     let none = |_| Vec::new();
-    read_each(index, main, none, |arrays, argument, at, ty| {
-        let blocks = wanted[argument].iter();
-        let elements: usize = blocks.clone().map(|block| block.shape.iter().product::<usize>()).sum();
-        let tensors: io::Result<_> = match arrays.locate(at, ty)? {
-            _ if blocks.len() == 0 => Ok(Vec::new()),
-            Some(offset) if elements < ty.elements() => blocks.map(|block| block.read(&mut data, offset, ty)).collect(),
-            _ => {
-                let whole = arrays.read(at, ty)?;
-                blocks.map(|block| block.of(&whole)).collect()
-            }
-        };
-        Ok(tensors?)
-    })
+    read_each(
+        index,
+        main,
+        none,
+        |_| None,
+        |arrays, argument, at, ty| {
+            let blocks = wanted[argument].iter();
+            let elements: usize = blocks.clone().map(|block| block.shape.iter().product::<usize>()).sum();
+            let tensors: io::Result<_> = match arrays.locate(at, ty)? {
+                _ if blocks.len() == 0 => Ok(Vec::new()),
+                Some(offset) if elements < ty.elements() => {
+                    blocks.map(|block| block.read(&mut data, offset, ty)).collect()
+                }
+                _ => {
+                    let whole = arrays.read(at, ty)?;
+                    blocks.map(|block| block.of(&whole)).collect()
+                }
+            };
+            Ok(tensors?)
+        },
+    )
 }
 
 #[cfg(test)]

@@ -88,6 +88,27 @@ pub(crate) fn read_inputs(path: &Path, main: &Function) -> Result<Vec<Tensor>, C
     with_file(path, |file| read(file, main))
 }
 
+/// Like [`read_inputs`], for a file that need not have them all.
+pub(crate) fn read_present(path: &Path, main: &Function) -> Result<Vec<Option<Tensor>>, Cause> {
+    with_file(path, |file| {
+        read_each(file, main, |_| None, |_| Some(None), |arrays, _, at, ty| arrays.read(at, ty).map(Some))
+    })
+}
+
+/// Like [`read_present`], for a file of weights.
+pub(crate) fn read_weights(path: &Path, main: &Function) -> Result<Vec<Option<Tensor>>, Cause> {
+    read_present(path, main).map_err(|cause| match cause {
+        Cause::Inputs { name, source } => Cause::Weights { name, source },
+        other => other,
+    })
+}
+
+/// Like [`read_inputs`], where `weights` stand in for the arrays that the file lacks.
+pub(crate) fn read_beside(path: &Path, main: &Function, weights: &[Option<Tensor>]) -> Result<Vec<Tensor>, Cause> {
+    let absent = |index: usize| weights[index].clone();
+    with_file(path, |file| read_each(file, main, Tensor::zeros, absent, |arrays, _, at, ty| arrays.read(at, ty)))
+}
+
 /// The shape of the array for each of a function's `arguments`, where the file has one.
 pub(crate) fn read_shapes(path: &Path, arguments: &[Port]) -> Result<Vec<Option<Shape>>, Cause> {
     let main = Function { arguments: arguments.to_vec(), ..Function::new("main", Region::default()) };
@@ -117,14 +138,16 @@ fn open<'a>(mut file: impl Read + Seek + 'a) -> Result<Box<dyn Arrays + 'a>, Arr
 }
 
 fn read(file: impl Read + Seek, main: &Function) -> Result<Vec<Tensor>, ArrayError> {
-    read_each(file, main, Tensor::zeros, |arrays, _, at, expected| arrays.read(at, expected))
+    read_each(file, main, Tensor::zeros, |_| None, |arrays, _, at, expected| arrays.read(at, expected))
 }
 
 /// What `take` makes of each argument of `main`, from its index, its array's place and its type. A token has no array.
+/// Any other argument without one gets what `absent` has for its index, or else is an error.
 fn read_each<T>(
     file: impl Read + Seek,
     main: &Function,
     token: fn(Type) -> T,
+    absent: impl Fn(usize) -> Option<T>,
     mut take: impl FnMut(&mut dyn Arrays, usize, usize, Type) -> Result<T, Unreadable>,
 ) -> Result<Vec<T>, ArrayError> {
     let mut arrays = open(file)?;
@@ -139,7 +162,7 @@ fn read_each<T>(
                 Unreadable::Mismatch(given) => ArrayError::Mismatch { argument, expected, given },
                 Unreadable::Damaged(source) => ArrayError::Damaged { name: names[at].clone(), source },
             })?,
-            None => return Err(ArrayError::Missing { argument, index, expected }),
+            None => absent(index).ok_or(ArrayError::Missing { argument, index, expected })?,
         });
     }
     match surplus {

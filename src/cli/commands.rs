@@ -11,7 +11,7 @@ use clap::{Args, Subcommand};
 use serde_json::json;
 
 use super::terminal::{Terminal, unless_closed};
-use super::{Status, progress, studies};
+use super::{Status, progress, quantize, studies};
 
 /// The file name that stands for a standard stream.
 const STANDARD_STREAM: &str = "-";
@@ -40,6 +40,8 @@ pub enum Command {
         #[command(flatten)]
         workload: Workload,
     },
+    /// Make dots and convolutions narrow, as far as sample inputs show that to be harmless
+    Quantize(quantize::Quantize),
     /// Plan every combination of some options' values
     Sweep(studies::Sweep),
     /// Compare two plans, line by line
@@ -124,7 +126,7 @@ pub struct Run {
     /// An .npz or .safetensors file of whole arrays, named arg0, arg1, ... or as the arguments are [default: random ones]
     #[arg(long, value_name = "IN.npz")]
     inputs: Option<PathBuf>,
-    /// A model's Hugging Face checkpoint, or the folder of its shards; --inputs then holds only `tokens`
+    /// A model's Hugging Face checkpoint or the folder of its shards, or some of a program's arrays; --inputs holds the rest
     #[arg(long, value_name = "model.safetensors", requires = "inputs")]
     weights: Option<PathBuf>,
     /// The seed of the random inputs
@@ -187,6 +189,7 @@ impl Command {
                 terminal.answer(&service)?;
                 return Ok(Status::of(service.holds()));
             }
+            Self::Quantize(quantize) => quantize.execute(terminal)?,
             Self::Sweep(sweep) => return sweep.execute(terminal),
             Self::Diff(diff) => return diff.execute(terminal),
             Self::Solve { file, seconds } => {

@@ -2,6 +2,7 @@
 
 mod commands;
 mod progress;
+mod quantize;
 mod studies;
 mod terminal;
 

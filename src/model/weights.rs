@@ -4,8 +4,9 @@ use std::path::Path;
 
 use shardwright_graph::eval::Tensor;
 use shardwright_graph::{Builder, Function, Port};
-use shardwright_models::{Architecture, Narrow, Step};
+use shardwright_models::{Narrow, Step};
 
+use super::Model;
 use crate::arrays::{self, Checkpoint};
 use crate::{Cause, Inputs, Options, Program};
 
@@ -13,7 +14,7 @@ const TOKENS: &str = "tokens";
 
 /// A model with its open checkpoint.
 pub(crate) struct Weights<'a> {
-    model: &'a Architecture,
+    model: &'a Model,
     checkpoint: Checkpoint,
 }
 
@@ -21,8 +22,8 @@ impl<'a> Weights<'a> {
     /// Opens the checkpoint, and sets the `options` left open to what gives every token's logits: the forward step, at
     /// the size of the tokens and in the type of the weights. A saved plan has settled them already.
     pub fn open(program: &'a Program, path: &Path, inputs: &Inputs, options: &mut Options) -> Result<Self, Cause> {
-        let only = "to a built-in model or a config.json; give other programs their weights with --inputs";
-        let model = &program.model().ok_or(Cause::Inapplicable { option: "--weights", only })?.architecture;
+        let only = "to a built-in model or a config.json, or beside a file of inputs";
+        let model = program.model().ok_or(Cause::Inapplicable { option: "--weights", only })?;
         let checkpoint = Checkpoint::open(path)?;
         if program.saved().is_none() {
             let given = &mut options.model;
@@ -42,7 +43,7 @@ impl<'a> Weights<'a> {
         main: &Function,
         read: impl FnOnce(Function) -> Result<Vec<Tensor>, Cause>,
     ) -> Result<Vec<Tensor>, Cause> {
-        let (types, arrays) = (main.body.types(main.body.parameters()), self.model.weights());
+        let (types, arrays) = (main.body.types(main.body.parameters()), self.model.architecture.weights());
         let narrow: Vec<_> = types[..arrays.len()].iter().filter_map(|ty| Narrow::of(ty.element())).collect();
         // Each narrow matrix has its scales after all weights.
         let count = arrays.len() + narrow.len();
@@ -51,18 +52,24 @@ impl<'a> Weights<'a> {
         for &ty in &types[count..] {
             b.parameter(ty);
         }
-        let tokens = arguments.iter().position(|port| port.name == Some(TOKENS.into()));
-        let others = read(Function { arguments, ..Function::new("main", b.finish(&[])) })?;
-        // A lookup would clamp such an id, and give plausible logits.
-        let ids = tokens.and_then(|at| others.get(at)).map_or(Vec::new(), Tensor::to_integers);
-        if let Some(id) = ids.into_iter().find(|id| !(0..self.model.vocab as i128).contains(id)) {
-            return Err(Cause::Token { id, vocab: self.model.vocab });
-        }
-        let mut weights = self.checkpoint.load(self.model, element)?;
+        let rest = Function { arguments, ..Function::new("main", b.finish(&[])) };
+        let others = read(rest.clone())?;
+        Self::check_tokens(self.model, &rest, &others)?;
+        let mut weights = self.checkpoint.load(&self.model.architecture, element)?;
         if let Some(&narrow) = narrow.first() {
-            weights = self.model.quantize(weights, narrow)?;
+            weights = self.model.architecture.quantize(weights, narrow)?;
         }
         Ok([weights, others].concat())
+    }
+
+    /// Refuses tokens outside the vocabulary among the `inputs` of `main`. A lookup would clamp such an id, and give
+    /// plausible logits.
+    pub fn check_tokens(model: &Model, main: &Function, inputs: &[Tensor]) -> Result<(), Cause> {
+        let vocab = model.architecture.vocab;
+        let tokens = main.arguments.iter().position(|port| port.name == Some(TOKENS.into()));
+        let ids = tokens.and_then(|at| inputs.get(at)).map_or(Vec::new(), Tensor::to_integers);
+        let outside = ids.into_iter().find(|id| !(0..vocab as i128).contains(id));
+        outside.map_or(Ok(()), |id| Err(Cause::Token { id, vocab }))
     }
 }
 

@@ -15,6 +15,7 @@ mod pipelines;
 mod placement;
 mod plan;
 mod production;
+mod quantize;
 mod regions;
 mod replicas;
 mod report;
