@@ -1,13 +1,11 @@
 //! Numbers of one byte: the arrays that hold them, their scales, and the ops that make them.
 
-use shardwright_graph::BinaryOp::{Divide, Maximum, Minimum, Multiply};
+use shardwright_graph::BinaryOp::Multiply;
 use shardwright_graph::eval::{EvalError, Tensor, evaluate};
 use shardwright_graph::*;
 
 use crate::{Architecture, Array, Logical, Naming, Narrow, Step, StepOptions};
 
-/// The least magnitude that a scale is made for, so that zeros are not divided by zero.
-const LEAST_PEAK: f64 = 1e-12;
 /// The type of all scales.
 const SCALE: ElementType = ElementType::F32;
 
@@ -28,28 +26,7 @@ impl Narrow {
     /// `value` in this format, and the scales that give it back. The elements along `dims` share a scale, which puts
     /// the largest of them at the end of the range.
     pub(crate) fn quantize(self, b: &mut Builder, value: Value, dims: &[usize]) -> [Value; 2] {
-        let (shape, wide) = (b.ty(value).shape(), b.convert(value, SCALE));
-        let largest = self.element().float_format().map_or(f64::from(i8::MAX), FloatFormat::largest);
-        let with_number = |b: &mut Builder, op, value, number| {
-            let number = b.fill_float(number, b.ty(value));
-            b.binary(op, value, number)
-        };
-        let magnitudes = b.unary(UnaryOp::Abs, wide);
-        let peaks = b.reduce(Maximum, magnitudes, dims);
-        let peaks = with_number(b, Maximum, peaks, LEAST_PEAK);
-        let scales = with_number(b, Multiply, peaks, 1.0 / largest);
-        let ends = b.fill_float(largest, b.ty(peaks));
-        let inverses = b.binary(Divide, ends, peaks);
-        let inverses = b.broadcast(inverses, shape, &others(shape.len(), dims));
-        let scaled = b.binary(Multiply, wide, inverses);
-        let scaled = match self {
-            Self::Int8 => b.unary(UnaryOp::RoundNearestEven, scaled),
-            // The format has no infinity, and turns what is beyond its range into NaN.
-            Self::Fp8 => [(Minimum, largest), (Maximum, -largest)]
-                .into_iter()
-                .fold(scaled, |value, (op, bound)| with_number(b, op, value, bound)),
-        };
-        [b.convert(scaled, self.element()), scales]
+        shardwright_rewrite::quantize::narrow(b, value, dims, self.element())
     }
 }
 

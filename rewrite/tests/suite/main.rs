@@ -7,6 +7,7 @@ mod generated;
 mod inline;
 mod loaded;
 mod picks;
+mod quantize;
 mod replicas;
 mod rules;
 mod saturation;
