@@ -36,7 +36,7 @@ pub fn affine(min: f64, max: f64, bits: u32, narrow_range: bool, signed: bool) -
     let count = 1_i64 << bits.next_power_of_two().max(4);
     let first = if signed { -count / 2 } else { 0 };
     let range = (first + i64::from(narrow_range), first + count - 1);
-    if max - min < f64::EPSILON {
+    if (max - min).abs() < f64::EPSILON {
         return Ok(Affine { scale: 1.0, zero_point: range.0, range });
     }
     let (least, greatest) = (range.0 as f64, range.1 as f64);
