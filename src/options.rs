@@ -34,7 +34,7 @@ pub struct Options {
     #[arg(long, value_name = "PATTERN,...", value_delimiter = ',', help_heading = "Program")]
     pub batch_arguments: Vec<String>,
 
-    /// The hardware: `CHIP:N`, `CHIP:AxBxC` or `FILE.toml` [default: `ideal` (`cpu` for `run`), as large as the mesh]
+    /// The hardware: `CHIP:N`, `CHIP:AxBxC` or `FILE.toml` [default: `ideal` (`cpu` for `run` and `quantize`), as large as the mesh]
     #[arg(long, help_heading = "Cluster")]
     pub cluster: Option<String>,
 

@@ -17,7 +17,7 @@ use crate::pipeline::Pipeline;
 use crate::{Cause, Error, Options, Profile, Program, arrays, jax, memory, placement, units};
 
 /// The chip of the cluster when none is named.
-const DEFAULT_CHIP: &str = "cpu";
+pub(crate) const DEFAULT_CHIP: &str = "cpu";
 /// The same for the simulator.
 const DEFAULT_TPU: &str = "tpu-v5e";
 /// The same for CUDA.

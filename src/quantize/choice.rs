@@ -10,7 +10,7 @@ use crate::Cause;
 /// A sensitive layer has this many times the median error, and so adds as much noise as sixteen usual layers.
 const OUTLIER: f64 = 4.0;
 /// No layer with less error than this is sensitive, however exact the others are.
-const HARMLESS: f64 = 0.03;
+const HARMLESS: f64 = 0.04;
 const NAMES_SHOWN: usize = 8;
 
 /// Why a layer stays in float.

@@ -10,6 +10,7 @@ use shardwright_graph::eval::Tensor;
 
 use super::samples::{Sample, has_nan};
 use crate::pipeline::Pipeline;
+use crate::run::DEFAULT_CHIP;
 use crate::{Cause, Options};
 
 /// A module that has been partitioned for this machine.
@@ -34,7 +35,7 @@ struct Squares {
 impl Runnable {
     pub fn new(module: Module) -> Result<Self, Cause> {
         let options = Options { ignore_annotations: true, ..Options::default() };
-        let pipeline = Pipeline::start_from(module, None, None, &options, "cpu")?.optimize().partition()?;
+        let pipeline = Pipeline::start_from(module, None, None, &options, DEFAULT_CHIP)?.optimize().partition()?;
         Ok(Self(pipeline.module, pipeline.cluster))
     }
 

@@ -27,8 +27,7 @@ use self::samples::{Sample, Samples};
 pub use self::samples::{WeightRule, calibration_files};
 use crate::model::Weights;
 use crate::pipeline::{self, Input};
-use crate::plan::DEFAULT_CHIP;
-use crate::run::start_for;
+use crate::run::{DEFAULT_CHIP, start_for};
 use crate::{Cause, Error, Inputs, Options, Program, SyntaxError, memory};
 
 /// The most samples that errors are measured on, which stay in memory.

@@ -15,7 +15,7 @@ use shardwright_simulator::Report;
 use super::{Ranges, Reason, WeightRule};
 use crate::breakdown::place;
 use crate::pipeline::Pipeline;
-use crate::plan::DEFAULT_CHIP;
+use crate::run::DEFAULT_CHIP;
 use crate::units::{bytes, change, count, seconds, signed};
 use crate::{Cause, Error, ModelStep, Options, write_arrays, write_file};
 

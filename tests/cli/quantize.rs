@@ -88,7 +88,7 @@ fn distance(a: &[f32], b: &[f32]) -> f64 {
 #[test]
 fn the_report_sets_errors_beside_savings() {
     let case = Case::new(3, 20.0);
-    assert_snapshot!(case.check(&format!("{QUANTIZE} --weights w.npz --scheme weight-int8")), @r"
+    assert_snapshot!(case.check(&format!("{QUANTIZE} --weights w.npz --scheme weight-int8 --cluster ideal:1")), @r"
     status 0
      Layer   Error  Time    Weights  In float
      up      0.40%        -3.00 KiB
@@ -121,7 +121,7 @@ fn every_scheme_and_range_method_keeps_the_signature_and_reports_its_true_error(
 #[test]
 fn layers_stay_in_float_by_sensitivity_name_and_limit() {
     let case = Case::new(2, 20.0);
-    let report = case.quantize("");
+    let report = case.quantize("--max-error 1");
     assert_eq!(reasons(&report), ["", "", "sensitive"]);
     let name = report["layers"][0]["name"].as_str().unwrap();
     assert_eq!(reasons(&case.quantize(&format!("--include * --exclude {name}"))), ["excluded", "", ""]);
@@ -161,6 +161,29 @@ fn sharded_over_eight_devices_it_gives_the_same_outputs() {
         assert!(distance(&whole, &converting) < 1e-5, "{scheme}");
         assert!(distance(&whole, &case.run(&format!("{sharded} --weights n.npz"))) < 1e-5, "{scheme}");
     }
+}
+
+#[test]
+fn a_model_takes_its_checkpoint_and_samples_of_tokens() {
+    let (case, model) = (Case::new(0, 0.0), concat!(env!("CARGO_MANIFEST_DIR"), "/models/tests/recorded/gpt2"));
+    for file in ["config.json", "model.safetensors"] {
+        fs::copy(format!("{model}/{file}"), case.0.path().join(file)).unwrap();
+    }
+    let tokens = |from| vec![("tokens", Tensor::from_integers(Type::new(&[2, 6], ElementType::I32), from..from + 12))];
+    case.write("set/0.npz", tokens(0));
+    let line = "quantize config.json --weights model.safetensors --calibration set -o out.mlir";
+    for options in ["--scheme weight-int8", "--ranges mse --cluster tpu-v5e:2"] {
+        let report = case.json(&format!("{line} {options} --narrow-weights n.safetensors"));
+        assert!((1e-4..0.2).contains(&report["output_error"].as_f64().unwrap()), "{report}");
+        assert!(report["layers"][0]["bytes_saved"].as_i64().unwrap() > 0, "{report}");
+        case.json("run out.mlir --weights n.safetensors --inputs set/0.npz");
+    }
+    case.write("set/1.npz", tokens(13));
+    assert_snapshot!(case.check(line), @r"
+    status 2
+    stderr:
+    error: cannot calibrate with set/1.npz: the tokens include 24, but the model's vocabulary is 0 to 23
+    ");
 }
 
 #[test]
