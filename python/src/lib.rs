@@ -29,6 +29,8 @@ type Settings = Vec<(String, String)>;
 type Answer = (String, String);
 /// An element type as StableHLO spells it, a shape, and the elements in row-major order.
 type Array = (String, Vec<usize>, Vec<u8>);
+/// An array with the name of its argument.
+type Named = (String, Array);
 
 #[pyclass(frozen)]
 struct Program(Arc<shardwright::Program>);
@@ -103,7 +105,7 @@ impl Program {
         asked: Settings,
         narrow_weights: bool,
         settings: Settings,
-    ) -> PyResult<(Answer, String, Vec<(String, Array)>)> {
+    ) -> PyResult<(Answer, String, Vec<Named>)> {
         let (asked, options): (_, Options) = (QuantizeOptions { narrow_weights, ..parse(&asked)? }, parse(&settings)?);
         // What the iterator raises reaches the caller as it is.
         let mut raised = None;

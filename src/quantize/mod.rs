@@ -134,7 +134,8 @@ fn execute(
 
     let start = Instant::now();
     let method = format.scheme.is_static().then(|| asked.ranges.unwrap_or_default());
-    let (ranges, mut measured) = calibrate(&lifted, &mut samples, method)?;
+    let (observers, mut measured) = calibrate(&lifted, &mut samples, method)?;
+    let ranges = observers.ranges();
     let calibration_seconds = start.elapsed().as_secs_f64();
     if method.is_some() && asked.max_error.is_none() {
         measured.truncate((samples.count / SAMPLES_PER_MEASURED).max(1));
@@ -186,12 +187,12 @@ fn execute(
     })
 }
 
-/// Reads all samples. Gives the range of each activation if there is a `method`, and the first samples.
+/// Reads all samples. Gives what was seen of each activation if there is a `method`, and the first samples.
 fn calibrate(
     lifted: &Lifted,
     samples: &mut Samples,
     method: Option<Ranges>,
-) -> Result<(Vec<(f64, f64)>, Vec<Sample>), Cause> {
+) -> Result<(ranges::Observers, Vec<Sample>), Cause> {
     let observed = method.map(|method| Runnable::new(lifted.observed(method.needs_only_extremes()))).transpose()?;
     let executable = observed.as_ref().map(Runnable::compile);
     let mut observers = ranges::Observers::new(lifted.tensors(), method.unwrap_or_default());
@@ -207,7 +208,7 @@ fn calibrate(
             kept.push(sample);
         }
     }
-    Ok((observers.ranges(), kept))
+    Ok((observers, kept))
 }
 
 /// The weights among `arguments`, and the scales that follow the program's own arguments, as `run` names them.
