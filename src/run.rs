@@ -257,7 +257,7 @@ fn random_inputs(module: &Module, seed: u64) -> Result<Vec<Tensor>, Cause> {
         if !input.element().is_float() {
             return input;
         }
-        Tensor::from_floats(input.ty(), input.to_floats().iter().map(|x| LARGEST_RANDOM * x.abs()))
+        Tensor::from_floats(input.ty(), input.floats().map(|x| LARGEST_RANDOM * x.abs()))
     };
     Ok(eval::random_inputs(module, seed).into_iter().map(shrink).collect())
 }

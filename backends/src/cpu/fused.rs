@@ -15,6 +15,8 @@ const BLOCK: usize = 1024;
 const REGISTER_BYTES: usize = 8 * BLOCK + 320;
 /// The rows and columns of a block where some tensor is read across its rows.
 const SQUARE: usize = 32;
+/// The elements from which a loop's tensors are taken to come from main memory.
+const STREAMED: usize = 1 << 18;
 /// The most tasks of a loop, and so the most partial results of a reduction.
 const MOST_TASKS: usize = 64;
 
@@ -70,6 +72,8 @@ pub struct Loop {
     /// The tasks along the rows and the columns, and the rows that must stay together.
     tasks: [usize; 2],
     rows_together: usize,
+    /// The views that run through more memory than the caches hold, in order.
+    streams: Vec<usize>,
     reduction: Option<Reduction>,
 }
 
@@ -108,6 +112,10 @@ impl Loop {
         let rows = (1..=rows).rev().find(|rows| (rows * columns).is_multiple_of(CHUNK)).unwrap_or(rows);
         let (registers, register_count) = allocate(&instructions, &views);
         let (block, tasks) = ([rows, columns], [1; 2]);
+        let is_stream =
+            |view: &View| view.strides[last] == 1 && (0..last).all(|dim| sizes[dim] == 1 || view.strides[dim] > 0);
+        let is_large = sizes.iter().product::<usize>() >= STREAMED && inner.is_none();
+        let streams = (0..views.len()).filter(|&at| is_large && is_stream(&views[at])).collect();
         let mut this = Self {
             sizes,
             views,
@@ -118,6 +126,7 @@ impl Loop {
             block,
             tasks,
             rows_together: 1,
+            streams,
             reduction,
         };
         this.divide();
@@ -280,7 +289,16 @@ impl Block<'_> {
         unsafe {
             let values = self.registers.add(register_count * REGISTER_BYTES).cast::<Lanes>();
             let register = |value: usize| self.registers.add(registers[value].0 * REGISTER_BYTES);
+            // Each instruction fetches a share of the next block, so that memory is busy while it computes.
+            let ahead = |&view: &usize| {
+                let (rows, bytes) = (self.rows(view), count * self.of.views[view].element.width());
+                (rows.sizes[0] == 1).then(|| (rows.data.wrapping_add(bytes), bytes.div_ceil(64 * instructions.len())))
+            };
+            let ahead: SmallVec<[_; 8]> = self.of.streams.iter().filter_map(ahead).take(8).collect();
             for (at, instruction) in instructions.iter().enumerate() {
+                for &(next, lines) in &ahead {
+                    (at * lines..(at + 1) * lines).for_each(|line| prefetch(next.wrapping_add(64 * line)));
+                }
                 let (own, width) = (register(at), registers[at].1);
                 let splat = |bits: u64| {
                     fill(own, width, CHUNK, bits);
@@ -351,6 +369,15 @@ impl Block<'_> {
                 });
             }
         }
+    }
+}
+
+#[inline(always)]
+fn prefetch(_address: *const u8) {
+    // SAFETY: A prefetch reads nothing, whatever its address.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(_address.cast());
     }
 }
 

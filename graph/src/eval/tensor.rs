@@ -126,8 +126,13 @@ impl Tensor {
 
     /// The elements as the nearest real numbers, without any imaginary parts.
     pub fn to_floats(&self) -> Vec<f64> {
+        self.floats().collect()
+    }
+
+    /// The same, one by one.
+    pub fn floats(&self) -> impl Iterator<Item = f64> {
         let codec = self.codec();
-        self.bits().map(|bits| codec.float(bits)).collect()
+        self.bits().map(move |bits| codec.float(bits))
     }
 
     /// The elements of an integer or boolean tensor. Those of any other are truncated.

@@ -86,6 +86,16 @@ impl PadDim {
 }
 
 impl WindowDim {
+    /// The dimension along which each result of `window` covers everything of `shape` up to it, or everything from it
+    /// on, with whether it is the latter.
+    pub fn cumulative(window: &[Self], shape: &[usize]) -> Option<(usize, bool)> {
+        let mut others = window.iter().enumerate().filter(|(_, it)| **it != Self::POINT);
+        let ((dim, &own), None) = (others.next()?, others.next()) else { return None };
+        let reach = shape[dim] as i64 - 1;
+        let whole = |(low, high)| Self { size: shape[dim], padding: PadDim { low, high, interior: 0 }, ..Self::POINT };
+        [(reach, 0), (0, reach)].map(whole).contains(&own).then_some((dim, own.padding.low == 0))
+    }
+
     /// The window that is each element by itself.
     pub const POINT: Self = Self { size: 1, stride: 1, dilation: 1, padding: PadDim::NONE, reversed: false };
 

@@ -7,11 +7,7 @@ use crate::emit::Emitter;
 
 /// Whether each result covers everything before it along one dimension, or everything after it.
 pub(super) fn is_cumulative(window: Window, along: Along) -> bool {
-    let reach = along.size as i64 - 1;
-    let cumulative =
-        |(low, high)| WindowDim { size: along.size, padding: PadDim { low, high, interior: 0 }, ..WindowDim::POINT };
-    let is_alone = window.iter().enumerate().all(|(dim, &window)| dim == along.dim || window == WindowDim::POINT);
-    is_alone && reach > 0 && [(reach, 0), (0, reach)].map(cumulative).contains(&window[along.dim])
+    WindowDim::cumulative(&window, &vec![along.size; window.len()]).is_some_and(|(dim, _)| dim == along.dim)
 }
 
 pub(super) fn prefix_sum(out: &mut Emitter, problem: &Problem) -> ValueList {

@@ -133,7 +133,7 @@ fn reduction(b: &mut Builder, node: &Node, op: BinaryOp, operands: &[Value], ty:
     // Padding holds the initial value, which a scan counts only once.
     let is_once = || op.is_idempotent() || b.splat(operands[1]) == Literal::identity(op, ty.element()).as_ref();
     if let Op::ReduceWindow(window, _) = node.op
-        && let Some((dim, is_reversed)) = cumulative(&window, b.ty(terms).shape()).filter(|_| is_once())
+        && let Some((dim, is_reversed)) = WindowDim::cumulative(&window, b.ty(terms).shape()).filter(|_| is_once())
     {
         let flip = |b: &mut Builder, it: Value| {
             if is_reversed { b.op(Op::Reverse([dim].into()), &[it], b.ty(it)) } else { it }
@@ -161,17 +161,6 @@ fn reduction(b: &mut Builder, node: &Node, op: BinaryOp, operands: &[Value], ty:
     let terms = b.convert(terms, lane);
     let total = b.op(inner, &[terms], ty.with_element(lane));
     with_initial(b, total)
-}
-
-/// The dimension along which `window` takes all elements up to each one, and whether it does so from the end.
-fn cumulative(window: &[WindowDim], shape: &[usize]) -> Option<(usize, bool)> {
-    let dim = window.iter().position(|it| it.size > 1)?;
-    let (PadDim { low, high, interior }, rest) = (window[dim].padding, shape[dim] as i64 - 1);
-    let is_plain = |(at, it): (usize, &WindowDim)| {
-        (it.stride, it.dilation) == (1, 1) && (at == dim || it.size == 1 && it.padding == PadDim::NONE)
-    };
-    let is_whole = window[dim].size == shape[dim] && interior == 0 && [(rest, 0), (0, rest)].contains(&(low, high));
-    (is_whole && window.iter().enumerate().all(is_plain)).then_some((dim, low == 0))
 }
 
 /// The operands of a product in a type that this processor multiplies, and the type that it sums them in.
