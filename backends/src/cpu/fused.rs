@@ -72,7 +72,7 @@ pub struct Loop {
     /// The tasks along the rows and the columns, and the rows that must stay together.
     tasks: [usize; 2],
     rows_together: usize,
-    /// The views that run through more memory than the caches hold, in order.
+    /// The views that run in order through more memory than the caches hold, if there is arithmetic to hide that behind.
     streams: Vec<usize>,
     reduction: Option<Reduction>,
 }
@@ -114,7 +114,7 @@ impl Loop {
         let (block, tasks) = ([rows, columns], [1; 2]);
         let is_stream =
             |view: &View| view.strides[last] == 1 && (0..last).all(|dim| sizes[dim] == 1 || view.strides[dim] > 0);
-        let is_large = sizes.iter().product::<usize>() >= STREAMED && inner.is_none();
+        let is_large = sizes.iter().product::<usize>() >= STREAMED && inner.is_none() && instructions.len() > 3;
         let streams = (0..views.len()).filter(|&at| is_large && is_stream(&views[at])).collect();
         let mut this = Self {
             sizes,
