@@ -168,3 +168,13 @@ fn dynamic_dimensions_come_from_the_inputs_or_an_option() {
         assert!(transcript.contains(expected), "{transcript}");
     }
 }
+
+#[test]
+fn a_profile_has_each_kernel_with_both_times() {
+    let run = json("run mlp.mlir --profile");
+    let kernels = run["profile"].as_array().unwrap();
+    assert!(kernels.iter().any(|kernel| kernel["op"] == "dot_general" && kernel["interpreted"] == false));
+    assert!(kernels.iter().all(|it| it["measured_seconds"].is_f64() && it["simulated_seconds"].as_f64() > Some(0.0)));
+    assert!(check("run mlp.mlir --profile --backend reference").contains("--profile applies only to the cpu backend"));
+    assert!(check("cluster h100:8 --measure").contains("--measure applies only to a cluster of cpu chips"));
+}
