@@ -24,7 +24,7 @@ Case = tuple[str, Callable[..., Any], list[Shape]]
 def cases(n: int) -> Iterator[Case]:
     """Each family on matrices of side `n`."""
     square, image = (n, n), (1, n // 16, n // 16, 64)
-    rows = lambda: jnp.arange(n) * 7 % n  # noqa: E731
+    rows = np.arange(n) * 7 % n
     yield "add", lambda x, y: x * y + x, [square, square]
     yield "gelu", jax.nn.gelu, [square]
     yield "row sum", lambda x: x.sum(1), [square]
@@ -35,11 +35,11 @@ def cases(n: int) -> Iterator[Case]:
     yield "matvec", jnp.matmul, [(1, n), square]
     yield "batched matmul", lambda x, y: jnp.einsum("bqd,bkd->bqk", x, y), [(8, n // 4, 64)] * 2
     numbers = ("NHWC", "HWIO", "NHWC")
-    convolve = lambda x, w: lax.conv_general_dilated(x, w, (1, 1), "SAME", dimension_numbers=numbers)  # noqa: E731
+    convolve = lambda x, w: lax.conv_general_dilated(x, w, (1, 1), "SAME", dimension_numbers=numbers)
     yield "convolution", convolve, [image, (3, 3, 64, 64)]
     yield "max pool", lambda x: lax.reduce_window(x, -jnp.inf, lax.max, (1, 3, 3, 1), (1, 2, 2, 1), "SAME"), [image]
-    yield "gather", lambda x: x[rows()], [square]
-    yield "scatter", lambda x, y: x.at[rows()].add(y), [square, square]
+    yield "gather", lambda x: x[rows], [square]
+    yield "scatter", lambda x, y: x.at[rows].add(y), [square, square]
     yield "concatenate", lambda x, y: jnp.concatenate([x, y], 1), [square, square]
     yield "argmax", lambda x: x.argmax(1), [square]
     yield "cumsum", lambda x: x.cumsum(1), [square]
@@ -68,7 +68,7 @@ def main(binary: str, only: str = "") -> None:
     print("| Op |", " | ".join(f"{np.dtype(dtype).name}, {n}" for n, dtype in columns), "|\n" + "| --- " * 5 + "|")
     for row in zip(*(cases(n) for n, _ in columns), strict=True):
         if only in row[0][0]:
-            pairs = [compare(binary, *case[1:], dtype) for case, (_, dtype) in zip(row, columns, strict=True)]
+            pairs = [compare(binary, case[1], case[2], dtype) for case, (_, dtype) in zip(row, columns, strict=True)]
             print(f"| {row[0][0]} |", " | ".join(f"{a * 1e3:.3g} ms, {b / a:.1f}x" for a, b in pairs), "|", flush=True)
 
 

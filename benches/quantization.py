@@ -174,12 +174,18 @@ def measure_matmul(bench: Bench) -> None:
         for dtype, total in ((jnp.float32, jnp.float32), (jnp.int8, jnp.int32)):
             matrix = jax.ShapeDtypeStruct((side, side), dtype)
             product = jax.jit(jnp.matmul, static_argnames="preferred_element_type")
-            (bench.folder / "dot.mlir").write_text(product.lower(matrix, matrix, preferred_element_type=total).as_text())
+            (bench.folder / "dot.mlir").write_text(
+                product.lower(matrix, matrix, preferred_element_type=total).as_text()
+            )
             seconds.append(bench.call("run", "dot.mlir", "--time", 15)["run_seconds"])
         print(f"{side}: f32 {seconds[0] * 1e3:.3g} ms, int8 {seconds[1] * 1e3:.3g} ms, {seconds[0] / seconds[1]:.1f}x")
 
 
 if __name__ == "__main__":
-    measures: dict[str, Callable[..., None]] = {"gpt2": measure_gpt2, "resnet": measure_resnet, "matmul": measure_matmul}
+    measures: dict[str, Callable[..., None]] = {
+        "gpt2": measure_gpt2,
+        "resnet": measure_resnet,
+        "matmul": measure_matmul,
+    }
     with tempfile.TemporaryDirectory() as scratch:
         measures[sys.argv[2]](Bench(str(Path(sys.argv[1]).resolve()), Path(scratch)), *sys.argv[3:])
