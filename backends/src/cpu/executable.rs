@@ -6,11 +6,9 @@ use std::time::Instant;
 
 use rustc_hash::FxHashMap;
 use shardwright_cluster::Cluster;
-use shardwright_graph::eval::{
-    Backend, Devices, EvalError, Matrices, PerDevice, Task, Tensor, evaluate_on, running_groups,
-};
+use shardwright_graph::eval::{Backend, Devices, EvalError, Matrices, PerDevice, Task, Tensor, evaluate_on};
 use shardwright_graph::{
-    Attributes, Builder, Collective, CollectiveKind, Groups, Intern, Located, Module, Op, Origin, Type, ValueList,
+    Attributes, Builder, Collective, CollectiveKind, Intern, Located, Module, Op, Origin, Type, ValueList,
 };
 use shardwright_simulator::{Computation, Kernel, KernelId, Launch, Machine, Program, Sequencer};
 
@@ -62,10 +60,6 @@ struct Planned {
     program: Program,
     cluster: Cluster,
     code: Vec<Code>,
-    /// The positions of the devices that run: one of each set of replicas.
-    leaders: Vec<usize>,
-    /// For each position, the number of its leader.
-    leader_of: Vec<usize>,
     state: Mutex<State>,
 }
 
@@ -124,21 +118,13 @@ impl<'a> Executable<'a> {
 
 impl Planned {
     fn new(module: &Module, cluster: &Cluster) -> Option<Self> {
-        let Op::Replicate(axes) = module.replicate()?.op else { return None };
         let mut is_plain = true;
         // The interpreter seeds each draw by its place in the program's own order.
         module.main().body.walk(&mut |_, node| is_plain &= !matches!(node.op, Op::Rng(_) | Op::Transfer(_)));
         let devices = module.mesh.devices();
-        let replicas = Groups::Axes(axes).members(devices);
         let programs = module.device_programs().filter(|all| all.len() == 1)?;
-        (is_plain && replicas.len() <= MOST_DEVICES && (0..devices).all(|at| programs[0].0.devices.contains(at)))
+        (is_plain && devices <= MOST_DEVICES && (0..devices).all(|at| programs[0].0.devices.contains(at)))
             .then_some(())?;
-        let mut leaders: Vec<_> = replicas.iter().map(|group| group[0]).collect();
-        leaders.sort_unstable();
-        let mut leader_of = vec![0; devices];
-        for group in &replicas {
-            group.iter().for_each(|&position| leader_of[position] = leaders.partition_point(|&it| it < group[0]));
-        }
 
         let mut compiled = FxHashMap::<Computation, Option<Compiled>>::default();
         let mut scratch = |computation: &Computation| {
@@ -159,7 +145,7 @@ impl Planned {
             (Some(&collective), own)
                 if own.is_none() || !matches!(collective.kind, CollectiveKind::AllToAll { .. }) =>
             {
-                exchange(collective, kernel, &leaders, devices)
+                exchange(collective, kernel, devices)
             }
             (_, computation) => {
                 let computation = computation.as_ref()?;
@@ -169,30 +155,29 @@ impl Planned {
         });
         let code = code.collect::<Option<_>>()?;
         let state = Mutex::new(State { memory, times: Times::with_capacity(program.kernels.len()), seconds: 0.0 });
-        Some(Self { program, cluster: cluster.clone(), code, leaders, leader_of, state })
+        Some(Self { program, cluster: cluster.clone(), code, state })
     }
 
     fn state(&self) -> std::sync::MutexGuard<'_, State> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn run(&self, devices: &dyn Devices, mut arguments: PerDevice) -> Result<PerDevice, Located<EvalError>> {
-        let (Self { program, code, leaders, .. }, unplaced) = (self, |cause| Origin::default().error(cause));
+    fn run(&self, devices: &dyn Devices, arguments: PerDevice) -> Result<PerDevice, Located<EvalError>> {
+        let (Self { program, code, .. }, unplaced) = (self, |cause| Origin::default().error(cause));
         let State { memory, times, seconds } = &mut *self.state();
-        memory.load(leaders.iter().map(|&at| std::mem::take(&mut arguments[at])).collect()).map_err(unplaced)?;
-        let places: Vec<_> = leaders.iter().map(|&at| (at, devices.mesh().device_id(at))).collect();
-        let (all, start): (Vec<_>, _) = ((0..leaders.len()).collect(), Instant::now());
+        memory.load(arguments).map_err(unplaced)?;
+        let places: Vec<_> = devices.positions().iter().map(|&at| (at, devices.mesh().device_id(at))).collect();
+        let (all, start): (Vec<_>, _) = ((0..places.len()).collect(), Instant::now());
         times.clear();
         Step { program, code, memory, devices, places: &places, times }.play(&program.steps, &all)?;
         *seconds = start.elapsed().as_secs_f64();
-        let results = memory.results().map_err(unplaced)?;
-        Ok(self.leader_of.iter().map(|&leader| results[leader].clone()).collect())
+        memory.results().map_err(unplaced)
     }
 }
 
-/// The code of a collective, unless it joins replicas, of which only the `leaders` run.
-fn exchange(collective: Collective, kernel: &Kernel, leaders: &[usize], devices: usize) -> Option<Code> {
-    let groups = running_groups("", collective.groups, leaders, devices).ok()?;
+/// The code of a collective among all `devices`.
+fn exchange(collective: Collective, kernel: &Kernel, devices: usize) -> Option<Code> {
+    let groups = collective.groups.members(devices);
     let (operands, results) = kernel.arguments.split_at(kernel.arguments.len() / 2);
     let mut b = Builder::new();
     let parameters: ValueList = operands.iter().map(|&ty| b.parameter(ty)).collect();
@@ -200,7 +185,7 @@ fn exchange(collective: Collective, kernel: &Kernel, leaders: &[usize], devices:
     let results = b.node(Op::Collective(Intern::new(collective)), &parameters, results, combiner, Attributes::EMPTY);
     let region = b.finish(&results.iter().collect::<ValueList>());
     let members = groups.first()?.len();
-    let is_even = groups.iter().all(|group| group.len() == members) && groups.len() * members == leaders.len();
+    let is_even = groups.iter().all(|group| group.len() == members) && groups.len() * members == devices;
     let kernels = operands.iter().map(|&ty| collective::kernel(collective.kind, members, ty).filter(|_| is_even));
     Some(match kernels.collect() {
         Some(kernels) => Code::Collective(kernels, groups, region),

@@ -140,7 +140,7 @@ fn a_partitioned_product_with_uneven_rows_agrees() {
     let mesh = Mesh::new([("replica", 2), ("rows", 2), ("depth", 2)]);
     let [replica, rows, depth] = ["replica", "rows", "depth"].map(|name| Axes::from(mesh.axis(name).unwrap()));
     let [x, w, y] = [[131, 96], [96, 80], [131, 80]].map(|shape| Type::new(&shape, ElementType::F32));
-    let [x_layout, w_layout, y_layout] = [[rows, depth], [depth, Axes::NONE], [rows, Axes::NONE]].map(Layout::new);
+    let [x_layout, w_layout, y_layout] = [[rows, depth], [depth, replica], [rows, replica]].map(Layout::new);
 
     let mut b = Builder::new();
     let (lhs, rhs) = (b.parameter(x_layout.tile_type(x)), b.parameter(w_layout.tile_type(w)));
@@ -157,6 +157,8 @@ fn a_partitioned_product_with_uneven_rows_agrees() {
     });
     let module = Module::new(mesh, Function::new("main", body));
     check(&module, &random_inputs(&module, 1), Tolerance::new(1e-4, 0.0));
+    // Replicas have their own data, so each must run.
+    assert!(!check_compiled(&module, &random_inputs(&module, 1), Tolerance::new(1e-4, 0.0)).is_empty());
 }
 
 #[test]

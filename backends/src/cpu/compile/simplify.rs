@@ -152,6 +152,14 @@ fn reduction(b: &mut Builder, node: &Node, op: BinaryOp, operands: &[Value], ty:
     }
     let inner = match node.op {
         Op::Reduce(dims, _) => Op::Reduce(dims, Combiner::Binary(op)),
+        // In lanes it would not round at every step, as the scan does.
+        Op::ReduceWindow(window, _)
+            if ty.element().is_float()
+                && lane != ty.element()
+                && WindowDim::cumulative(&window, b.ty(terms).shape()).is_some() =>
+        {
+            return None;
+        }
         Op::ReduceWindow(window, _) => {
             terms = b.pad(terms, operands[1], &window.iter().map(|it| it.padding).collect::<Vec<_>>());
             Op::ReduceWindow(unpadded(window), Combiner::Binary(op))
