@@ -117,3 +117,15 @@ fn options_may_be_typed_loosely() {
     assert!(strict.starts_with("status 0"));
     assert_eq!(transcript(command("plan matmul.mlir").args(loose)), strict);
 }
+
+/// The files were saved by the version that introduced their format, and are never saved again.
+#[test]
+fn files_of_each_format_still_open() {
+    let source = check("plan mlp.mlir --cluster tpu-v5e:8 --memory 1GiB");
+    assert!(source.starts_with("status 0"));
+    assert_eq!(check("plan saved/mlp-13.plan"), source);
+    let saved = fs::read_to_string(programs().join("saved/cluster-1.toml")).unwrap();
+    let opened = check("cluster saved/cluster-1.toml");
+    assert!(opened.starts_with("status 0"));
+    assert_eq!(saved.lines().find(|line| !opened.contains(line)), None);
+}
