@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use rustc_hash::FxHashMap;
 use shardwright_cluster::Cluster;
-use shardwright_graph::eval::{Backend, Devices, EvalError, Matrices, PerDevice, Task, Tensor, evaluate_on};
+use shardwright_graph::eval::{Devices, EvalError, PerDevice, Tensor, evaluate_on};
 use shardwright_graph::{
     Attributes, Builder, Collective, CollectiveKind, Intern, Located, Module, Op, Origin, Type, ValueList,
 };
@@ -15,7 +15,7 @@ use shardwright_simulator::{Computation, Kernel, KernelId, Launch, Machine, Prog
 use super::compile::Compiled;
 use super::memory::Memory;
 use super::step::{Code, Step, Times, scratch_offsets};
-use super::{collective, precision, with_backend};
+use super::{WithPrograms, collective, precision, with_backend};
 use crate::launches;
 use crate::timing::with_only_code;
 
@@ -69,9 +69,6 @@ struct State {
     seconds: f64,
 }
 
-/// The program, with the backend for whatever is interpreted.
-struct Running<'a>(&'a Planned, &'a dyn Backend);
-
 impl<'a> Executable<'a> {
     /// Compiles `module` with the fusion groups, order and buffers that it is timed with on `cluster`. A module with
     /// several regions, calls or `rng` ops is interpreted instead.
@@ -84,7 +81,11 @@ impl<'a> Executable<'a> {
     pub fn run(&self, inputs: &[Tensor]) -> Result<Outcome, Located<EvalError>> {
         let (start, module) = (Instant::now(), &*self.module);
         let outputs = with_backend(module, |cpu| match &self.planned {
-            Some(planned) => evaluate_on(&Running(planned, cpu), module, inputs),
+            Some(planned) => evaluate_on(
+                &WithPrograms(cpu, &|_, devices, tiles| Some(planned.run(devices, tiles()))),
+                module,
+                inputs,
+            ),
             None => evaluate_on(cpu, module, inputs),
         })?;
         let seconds = self.planned.as_ref().map_or_else(|| start.elapsed().as_secs_f64(), |it| it.state().seconds);
@@ -191,27 +192,4 @@ fn exchange(collective: Collective, kernel: &Kernel, devices: usize) -> Option<C
         Some(kernels) => Code::Collective(kernels, groups, region),
         None => Code::Interpreted(region),
     })
-}
-
-impl Backend for Running<'_> {
-    fn run_tasks(&self, tasks: Vec<Task<'_>>) {
-        self.1.run_tasks(tasks);
-    }
-
-    fn kernel(&self, op: &Op, operands: &mut Vec<Tensor>, ty: Type) -> Option<Tensor> {
-        self.1.kernel(op, operands, ty)
-    }
-
-    fn matmul(&self, lhs: &Matrices, rhs: &Matrices, ty: Type) -> Option<Tensor> {
-        self.1.matmul(lhs, rhs, ty)
-    }
-
-    fn run_program(
-        &self,
-        _: usize,
-        devices: &dyn Devices,
-        inputs: &dyn Fn() -> PerDevice,
-    ) -> Option<Result<PerDevice, Located<EvalError>>> {
-        Some(self.0.run(devices, inputs()))
-    }
 }

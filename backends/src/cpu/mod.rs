@@ -24,7 +24,7 @@ mod step;
 mod tests;
 
 pub use executable::{Executable, KernelProfile, Outcome};
-pub(crate) use ops::with_backend;
+pub(crate) use ops::{WithPrograms, with_backend};
 use shardwright_graph::eval::{EvalError, Tensor, evaluate_on};
 use shardwright_graph::{Located, Module};
 

@@ -2,7 +2,7 @@
 
 use rayon::prelude::*;
 use rayon::{ThreadPool, ThreadPoolBuilder};
-use shardwright_graph::eval::{Backend, EvalError, Matrices, Task, Tensor};
+use shardwright_graph::eval::{Backend, Devices, EvalError, Matrices, PerDevice, Task, Tensor};
 use shardwright_graph::{Builder, ElementKind, ElementType, Located, Module, Op, Origin, Type, ValueList};
 
 use super::compile::Compiled;
@@ -107,5 +107,29 @@ impl Backend for Pooled {
 
     fn matmul(&self, lhs: &Matrices, rhs: &Matrices, ty: Type) -> Option<Tensor> {
         self.0.install(|| Cpu.matmul(lhs, rhs, ty))
+    }
+}
+
+/// A backend, with a function that runs whole device programs in its place: see [`Backend::run_program`].
+pub(crate) struct WithPrograms<'a>(pub &'a dyn Backend, pub &'a RunProgram<'a>);
+
+type Ran = Option<Result<PerDevice, Located<EvalError>>>;
+type RunProgram<'a> = dyn Fn(usize, &dyn Devices, &dyn Fn() -> PerDevice) -> Ran + Sync + 'a;
+
+impl Backend for WithPrograms<'_> {
+    fn run_tasks(&self, tasks: Vec<Task<'_>>) {
+        self.0.run_tasks(tasks);
+    }
+
+    fn kernel(&self, op: &Op, operands: &mut Vec<Tensor>, ty: Type) -> Option<Tensor> {
+        self.0.kernel(op, operands, ty)
+    }
+
+    fn matmul(&self, lhs: &Matrices, rhs: &Matrices, ty: Type) -> Option<Tensor> {
+        self.0.matmul(lhs, rhs, ty)
+    }
+
+    fn run_program(&self, number: usize, devices: &dyn Devices, inputs: &dyn Fn() -> PerDevice) -> Ran {
+        self.1(number, devices, inputs)
     }
 }

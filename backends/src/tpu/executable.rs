@@ -7,8 +7,8 @@
 mod tests;
 
 use shardwright_cluster::Cluster;
-use shardwright_graph::eval::{Backend, Devices, EvalError, Matrices, PerDevice, Task, Tensor, evaluate_on};
-use shardwright_graph::{Donation, Located, Module, Op, Type};
+use shardwright_graph::eval::{Devices, EvalError, PerDevice, Tensor, evaluate_on};
+use shardwright_graph::{Donation, Located, Module, Type};
 use shardwright_simulator::{Call, ExecuteError, Machine, Program};
 
 use super::lower_code;
@@ -36,9 +36,6 @@ pub(crate) struct Lowered {
     results: Vec<Type>,
 }
 
-/// The programs, with the backend that computes their ops on tiles.
-struct Simulated<'a>(&'a Programs<'a>, &'a dyn Backend);
-
 impl<'a> Executable<'a> {
     /// Lowers `module` for `cluster`, whose chips must be TPUs.
     pub fn new(module: &'a Module, cluster: &Cluster) -> Result<Self, LowerError> {
@@ -53,7 +50,11 @@ impl<'a> Executable<'a> {
 
     /// The whole outputs for whole `inputs`. A race, or an access outside a memory, is an [`EvalError::Fault`].
     pub fn run(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>, Located<EvalError>> {
-        cpu::with_backend(self.module, |cpu| evaluate_on(&Simulated(&self.programs, cpu), self.module, inputs))
+        let run = |number: usize, devices: &dyn Devices, tiles: &dyn Fn() -> PerDevice| match &self.programs {
+            Programs::One(lowered) => Some(lowered.run(devices, &tiles())),
+            Programs::Several(regions) => regions.is_on_devices(number).then(|| regions.run(number, devices, tiles())),
+        };
+        cpu::with_backend(self.module, |cpu| evaluate_on(&cpu::WithPrograms(cpu, &run), self.module, inputs))
     }
 }
 
@@ -71,31 +72,5 @@ impl Lowered {
                 fault => EvalError::Fault(fault.to_string()),
             })
         })
-    }
-}
-
-impl Backend for Simulated<'_> {
-    fn run_tasks(&self, tasks: Vec<Task<'_>>) {
-        self.1.run_tasks(tasks);
-    }
-
-    fn kernel(&self, op: &Op, operands: &mut Vec<Tensor>, ty: Type) -> Option<Tensor> {
-        self.1.kernel(op, operands, ty)
-    }
-
-    fn matmul(&self, lhs: &Matrices, rhs: &Matrices, ty: Type) -> Option<Tensor> {
-        self.1.matmul(lhs, rhs, ty)
-    }
-
-    fn run_program(
-        &self,
-        number: usize,
-        devices: &dyn Devices,
-        inputs: &dyn Fn() -> PerDevice,
-    ) -> Option<Result<PerDevice, Located<EvalError>>> {
-        match self.0 {
-            Programs::One(lowered) => Some(lowered.run(devices, &inputs())),
-            Programs::Several(regions) => regions.is_on_devices(number).then(|| regions.run(number, devices, inputs())),
-        }
     }
 }
