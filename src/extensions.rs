@@ -1,4 +1,4 @@
-//! A library user's additions to the compiler. `docs/research.md` is the guide.
+//! A library user's additions to the compiler. `docs/extending.md` is the guide.
 
 use std::fmt;
 use std::sync::Arc;

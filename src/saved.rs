@@ -1,4 +1,4 @@
-//! Plans as files. `docs/plan-files.md` describes the format.
+//! Plans as files. `docs/command-line.md` describes the format.
 
 use std::io::{self, Write};
 
