@@ -36,19 +36,16 @@ fn standalone(module: &Module, name: &str, body: &Region) -> Module {
 }
 
 fn with_callees(region: &Region, renumber: &mut dyn FnMut(FunctionId) -> FunctionId) -> Region {
-    let (mut b, mut map) = (Builder::with_capacity(region.node_count()), ValueMap::new());
-    for (_, node) in region.nodes() {
-        let operands: ValueList = node.operands.iter().map(|&operand| map[operand]).collect();
+    region.rebuild(|b, node, operands| {
         let regions = node.regions.iter().map(|inner| with_callees(inner, renumber)).collect();
-        let call = if let Op::Call(callee) = node.op {
-            Some(Node { op: Op::Call(renumber(callee)), ..node.clone() })
-        } else {
-            None
-        };
-        let results = b.copy(region, call.as_ref().unwrap_or(node), &operands, regions);
-        node.results.iter().zip(results.iter()).for_each(|(old, new)| map[old] = new);
-    }
-    b.finish(&region.outputs().iter().map(|&output| map[output]).collect::<Vec<_>>())
+        match node.op {
+            Op::Call(callee) => {
+                b.copy(region, &Node { op: Op::Call(renumber(callee)), ..node.clone() }, operands, regions)
+            }
+            _ => b.copy(region, node, operands, regions),
+        }
+        .into()
+    })
 }
 
 /// Where each region runs, what its arguments and results are tiles of, and the order of its calls and transfers.

@@ -1,6 +1,6 @@
 //! `--ignore-annotations`: an inlined module without its mesh and shardings.
 
-use shardwright_graph::{Builder, DeviceSet, Mesh, Module, Op, Placement, Region, ValueList, ValueMap};
+use shardwright_graph::{DeviceSet, Mesh, Module, Op, Placement, Region, ValueList};
 
 /// Drops every annotation. Memory spaces stay, since they do not say how a value is split or which device has it. A
 /// program that refers to devices itself keeps its mesh, and its manual regions keep their boundary shardings.
@@ -25,27 +25,21 @@ pub(crate) fn needs_mesh(op: &Op) -> bool {
 }
 
 fn strip(region: &Region) -> Region {
-    let mut builder = Builder::with_capacity(region.node_count());
-    let mut map = ValueMap::with_capacity(region.value_bound());
-    for (_, node) in region.nodes() {
-        let operands: ValueList = node.operands.iter().map(|&operand| map[operand]).collect();
-        match node.op {
-            Op::ShardingGroup(_) => {}
-            Op::PropagationBarrier(_) => map[node.result()] = operands[0],
-            Op::ShardingConstraint if unpinned(region[node.result()].placement) == builder[operands[0]].placement => {
-                map[node.result()] = operands[0];
-            }
-            _ => {
-                let results = builder.copy(region, node, &operands, node.regions.iter().map(strip).collect());
-                for (old, new) in node.results.iter().zip(results.iter()) {
-                    builder.set_sharding(new, None);
-                    builder.set_placement(new, unpinned(region[old].placement));
-                    map[old] = new;
-                }
-            }
+    region.rebuild(|b, node, operands| match node.op {
+        Op::ShardingGroup(_) => ValueList::new(),
+        Op::PropagationBarrier(_) => operands.into(),
+        Op::ShardingConstraint if unpinned(region[node.result()].placement) == b[operands[0]].placement => {
+            operands.into()
         }
-    }
-    builder.finish(&region.outputs().iter().map(|&output| map[output]).collect::<ValueList>())
+        _ => {
+            let results = b.copy(region, node, operands, node.regions.iter().map(strip).collect());
+            for result in results.iter() {
+                b.set_sharding(result, None);
+                b.set_placement(result, unpinned(b[result].placement));
+            }
+            results.into()
+        }
+    })
 }
 
 fn unpinned(placement: Placement) -> Placement {

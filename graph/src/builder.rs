@@ -4,7 +4,7 @@
 
 use std::ops::Deref;
 
-use cranelift_entity::{PrimaryMap, SecondaryMap};
+use cranelift_entity::PrimaryMap;
 use petgraph::stable_graph::StableDiGraph;
 use smallvec::smallvec;
 
@@ -13,13 +13,10 @@ use crate::*;
 /// A region under construction. It dereferences to the nodes so far.
 #[derive(Debug, Default)]
 pub struct Builder {
-    region: Region,
+    pub(crate) region: Region,
     /// The origin that new nodes get.
     pub origin: Origin,
 }
-
-/// For each value of a region, its counterpart in another.
-pub type ValueMap = SecondaryMap<Value, Value>;
 
 impl Builder {
     /// An empty region.
@@ -87,32 +84,6 @@ impl Builder {
             values.push(ValueInfo { ty, node: id, sharding: None, placement: Placement::default() });
         }
         results
-    }
-
-    /// Adds a copy of a node of `source`, with its origin and annotations, on other operands and regions.
-    pub fn copy(&mut self, source: &Region, node: &Node, operands: &[Value], regions: Vec<Region>) -> Results {
-        self.origin = node.origin;
-        let results = self.node(node.op.clone(), operands, &source.result_types(node), regions, node.attributes);
-        if node.op == Op::Parameter {
-            self.region.parameters.push(results.get(0));
-        }
-        for (old, new) in node.results.iter().zip(results.iter()) {
-            self.set_sharding(new, source[old].sharding);
-            self.set_placement(new, source[old].placement);
-        }
-        results
-    }
-
-    /// Adds a copy of all of `source`, applied to `arguments`, and returns its outputs.
-    pub fn splice(&mut self, source: &Region, arguments: &[Value]) -> ValueList {
-        let mut map = ValueMap::with_capacity(source.value_bound());
-        source.parameters().iter().zip(arguments).for_each(|(&parameter, &argument)| map[parameter] = argument);
-        for (_, node) in source.nodes().filter(|(_, node)| node.op != Op::Parameter) {
-            let operands: ValueList = node.operands.iter().map(|&operand| map[operand]).collect();
-            let results = self.copy(source, node, &operands, node.regions.to_vec());
-            node.results.iter().zip(results.iter()).for_each(|(old, new)| map[old] = new);
-        }
-        source.outputs().iter().map(|&output| map[output]).collect()
     }
 
     /// Sets the sharding annotation of `value`.

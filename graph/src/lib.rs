@@ -14,6 +14,7 @@ pub mod analysis;
 pub mod attention;
 mod axes;
 mod builder;
+mod copy;
 mod describe;
 mod element;
 pub mod eval;
@@ -36,7 +37,8 @@ mod types;
 mod verify;
 
 pub use axes::{Axes, Axis};
-pub use builder::{Builder, ValueMap};
+pub use builder::Builder;
+pub use copy::ValueMap;
 pub use describe::{DescribeError, Description, Formula, RulePattern};
 pub use element::{ElementKind, ElementType};
 pub use float::FloatFormat;

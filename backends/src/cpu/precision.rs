@@ -7,9 +7,7 @@
 
 use cranelift_entity::SecondaryMap;
 use shardwright_graph::ElementType::{BF16, F32, F64};
-use shardwright_graph::{
-    BinaryOp, Builder, CollectiveKind, Combiner, Module, Op, Region, UnaryOp, Value, ValueList, ValueMap,
-};
+use shardwright_graph::{BinaryOp, CollectiveKind, Combiner, Module, Op, Region, UnaryOp, Value, ValueList};
 
 /// `module` with excess precision, unless it has no `bf16`.
 pub fn widen(module: &Module) -> Option<Module> {
@@ -25,34 +23,31 @@ pub fn widen(module: &Module) -> Option<Module> {
 }
 
 fn widen_region(region: &Region) -> Region {
-    let mut b = Builder::with_capacity(region.node_count());
-    let (mut rounded, mut unrounded) = (ValueMap::new(), SecondaryMap::<Value, Option<Value>>::new());
+    let mut unrounded = SecondaryMap::<Value, Option<Value>>::new();
     let is_narrow = |value: Value| region.ty(value).element() == BF16;
-    for (_, node) in region.nodes() {
+    let mut widened = region.rebuild(|b, node, rounded| {
         let has_excess = node.operands.iter().any(|&operand| unrounded[operand].is_some());
         let is_widened = match node.op {
             Op::Convert => has_excess && matches!(region.ty(node.result()).element(), F32 | F64),
             _ => rounds(&node.op) || (has_excess && moves(&node.op)),
         };
-        let mut operands: ValueList = node.operands.iter().map(|&operand| rounded[operand]).collect();
         let mut types = region.result_types(node);
         b.origin = node.origin;
         if !is_widened || types.iter().any(|ty| ty.quantization().is_some()) {
-            let results = b.copy(region, node, &operands, node.regions.iter().map(widen_region).collect());
-            node.results.iter().zip(results.iter()).for_each(|(old, new)| rounded[old] = new);
-            continue;
+            return b.copy(region, node, rounded, node.regions.iter().map(widen_region).collect()).into();
         }
+        let mut operands = ValueList::from_slice(rounded);
         for (new, &old) in operands.iter_mut().zip(&node.operands).filter(|(_, old)| is_narrow(**old)) {
             *new = unrounded[old].unwrap_or_else(|| b.convert(*new, F32));
         }
         types.iter_mut().filter(|ty| ty.element() == BF16).for_each(|ty| *ty = ty.with_element(F32));
         let results = b.node(node.op.clone(), &operands, &types, Vec::new(), node.attributes);
-        for (old, new) in node.results.iter().zip(results.iter()) {
-            (rounded[old], unrounded[old]) =
-                if is_narrow(old) { (b.convert(new, BF16), Some(new)) } else { (new, None) };
-        }
-    }
-    let mut widened = b.finish(&region.outputs().iter().map(|&output| rounded[output]).collect::<ValueList>());
+        let round = |(old, new)| {
+            unrounded[old] = is_narrow(old).then_some(new);
+            if is_narrow(old) { b.convert(new, BF16) } else { new }
+        };
+        node.results.iter().zip(results.iter()).map(round).collect()
+    });
     widened.remove_dead();
     widened
 }

@@ -34,20 +34,16 @@ fn rebuild(region: &Region) -> Region {
     for (_, node) in region.nodes().filter(|(_, node)| node.op != Op::Parameter) {
         copy(&mut builder, region, node, &mut map);
     }
-    builder.finish(&mapped(region.outputs(), &map))
+    builder.finish(&map.all(region.outputs()))
 }
 
 fn copy(builder: &mut Builder, region: &Region, node: &Node, map: &mut ValueMap) {
-    let operands = mapped(&node.operands, map);
+    let operands = map.all(&node.operands);
     let results = match Fetches::of(region, node) {
         Some(fetches) => fetches.rotate(builder, region, operands),
         None => builder.copy(region, node, &operands, node.regions.iter().map(rebuild).collect()),
     };
-    node.results.iter().zip(results.iter()).for_each(|(old, new)| map[old] = new);
-}
-
-fn mapped(values: &[Value], map: &ValueMap) -> ValueList {
-    values.iter().map(|&value| map[value]).collect()
+    map.bind(node.results.iter(), results.iter());
 }
 
 /// The reads of a counted loop whose place follows from its counter alone.
@@ -108,9 +104,9 @@ impl<'a> Fetches<'a> {
     /// Adds the fetches of the iteration that has these `arguments`.
     fn fetch(&self, builder: &mut Builder, arguments: &[Value]) -> ValueList {
         let mut map = ValueMap::new();
-        self.body.parameters().iter().zip(arguments).for_each(|(&parameter, &argument)| map[parameter] = argument);
+        map.bind(self.body.parameters(), arguments);
         self.chain.iter().for_each(|&id| copy(builder, self.body, &self.body[id], &mut map));
-        mapped(&self.values, &map)
+        map.all(&self.values)
     }
 
     /// A region with the parameters of `old`, which it gives, and after the carried ones those that were fetched.
@@ -141,7 +137,7 @@ impl<'a> Fetches<'a> {
         for (_, node) in body.nodes().filter(|(_, node)| node.op != Op::Parameter && !is_fetched(node)) {
             copy(&mut builder, body, node, &mut map);
         }
-        let mut outputs = mapped(body.outputs(), &map);
+        let mut outputs = map.all(body.outputs());
         // The loop's own increment overwrites the counter, and so has to wait for all that read it.
         let counter = &mut parameters[self.counted.counter];
         let step = builder.fill_integer(self.counted.step, builder.ty(*counter));

@@ -4,25 +4,24 @@
 
 use std::collections::BTreeMap;
 
-use shardwright_graph::{BinaryOp, Builder, ElementType, Node, Op, Region, Value, ValueList, ValueMap};
+use shardwright_graph::{BinaryOp, ElementType, Node, Op, Region, Value, ValueList};
 
 use crate::Narrow;
 use crate::narrow::widen;
 
 /// `region` with the projections of its layers in fp8. Attention, routers and the logits stay as they are.
 pub(super) fn narrow_products(region: &Region) -> Region {
-    let (mut b, mut map) = (Builder::with_capacity(region.node_count()), ValueMap::new());
     // A tensor is cast once for all the products that read it.
     let mut casts = BTreeMap::<Value, [Value; 2]>::new();
-    for (_, node) in region.nodes() {
-        let mut operands: ValueList = node.operands.iter().map(|&operand| map[operand]).collect();
+    region.rebuild(|b, node, operands| {
+        let mut operands = ValueList::from_slice(operands);
         let mut scale = None;
         if is_projection(region, node) {
             b.origin = node.origin;
             for operand in &mut operands[..2] {
                 let ty = b.ty(*operand);
                 if ty.element() == ElementType::BF16 {
-                    let cast = || Narrow::Fp8.quantize(&mut b, *operand, &Vec::from_iter(0..ty.rank()));
+                    let cast = || Narrow::Fp8.quantize(b, *operand, &Vec::from_iter(0..ty.rank()));
                     let [numbers, own] = *casts.entry(*operand).or_insert_with(cast);
                     *operand = numbers;
                     scale = Some(scale.map_or(own, |other| b.binary(BinaryOp::Multiply, other, own)));
@@ -31,15 +30,12 @@ pub(super) fn narrow_products(region: &Region) -> Region {
         }
         let inner = |inner: &Region| if node.op == Op::While { narrow_products(inner) } else { inner.clone() };
         let results = b.copy(region, node, &operands, node.regions.iter().map(inner).collect());
-        node.results.iter().zip(results.iter()).for_each(|(old, new)| map[old] = new);
-        if let Some(scale) = scale {
-            // Partial sums pass through a product in their own type, and so are added up no sooner than they were.
-            let element = region.ty(node.result()).element();
-            let scale = b.convert(scale, element);
-            map[node.result()] = widen(&mut b, results.get(0), scale, &[], element);
-        }
-    }
-    b.finish(&Vec::from_iter(region.outputs().iter().map(|&output| map[output])))
+        let Some(scale) = scale else { return results.into() };
+        // Partial sums pass through a product in their own type, and so are added up no sooner than they were.
+        let element = region.ty(node.result()).element();
+        let scale = b.convert(scale, element);
+        ValueList::from_slice(&[widen(b, results.get(0), scale, &[], element)])
+    })
 }
 
 fn is_projection(region: &Region, node: &Node) -> bool {

@@ -1,7 +1,7 @@
 //! Writing a region again with its ops gathered into launches.
 
 use cranelift_entity::SecondaryMap;
-use shardwright_graph::{Attributes, Builder, Intern, NodeId, Op, Region, Target, Value, ValueList, ValueMap};
+use shardwright_graph::{Attributes, Builder, Intern, NodeId, Op, Region, Target, Value, ValueMap};
 
 /// Ops that are written together.
 pub(super) struct Group {
@@ -48,9 +48,8 @@ pub(super) fn gather(region: &Region, groups: &[Group]) -> Region {
         let outputs = group.nodes.iter().flat_map(|&id| region[id].results.iter());
         let outputs: Vec<_> = outputs.filter(|&result| leaves[result]).collect();
         b.origin = region[group.nodes[0]].origin;
-        let body = vec![launch.finish(&mapped(&inner, &outputs))];
-        let results =
-            b.node(Op::Launch(target), &mapped(&outer, &inputs), &region.types(&outputs), body, Attributes::EMPTY);
+        let body = vec![launch.finish(&inner.all(&outputs))];
+        let results = b.node(Op::Launch(target), &outer.all(&inputs), &region.types(&outputs), body, Attributes::EMPTY);
         for (&output, result) in outputs.iter().zip(results.iter()) {
             outer[output] = result;
             b.set_placement(result, region[output].placement);
@@ -59,7 +58,7 @@ pub(super) fn gather(region: &Region, groups: &[Group]) -> Region {
     let (mut nodes, _) = needs.of(groups.len(), region.outputs().to_vec());
     nodes.sort_unstable();
     copy(&mut b, region, &nodes, &mut outer);
-    b.finish(&mapped(&outer, region.outputs()))
+    b.finish(&outer.all(region.outputs()))
 }
 
 struct Needs<'a> {
@@ -91,13 +90,6 @@ impl Needs<'_> {
 }
 
 /// Copies `nodes` of `region`, whose operands `map` has, and adds their results to it.
-pub(super) fn copy(b: &mut Builder, region: &Region, nodes: &[NodeId], map: &mut ValueMap) {
-    for node in nodes.iter().map(|&id| &region[id]) {
-        let results = b.copy(region, node, &mapped(map, &node.operands), node.regions.to_vec());
-        node.results.iter().zip(results.iter()).for_each(|(old, new)| map[old] = new);
-    }
-}
-
-fn mapped(map: &ValueMap, values: &[Value]) -> ValueList {
-    values.iter().map(|&value| map[value]).collect()
+fn copy(b: &mut Builder, region: &Region, nodes: &[NodeId], map: &mut ValueMap) {
+    nodes.iter().for_each(|&id| b.copy_through(region, &region[id], map));
 }

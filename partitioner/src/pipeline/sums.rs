@@ -4,8 +4,6 @@ use std::collections::BTreeMap;
 
 use shardwright_graph::{BinaryOp, Builder, Node, NodeId, Op, Region, Value, ValueMap};
 
-use super::launches::copy;
-
 /// `region` with each tree of scalar additions regrouped by the `stages` of its terms, and the new number of `tracked`.
 pub(super) fn regroup(region: &Region, stages: &[Option<usize>], tracked: NodeId) -> (Region, NodeId) {
     let is_sum = |id: NodeId| stages[id.index()].is_some() && is_scalar_addition(region, &region[id]);
@@ -19,7 +17,7 @@ pub(super) fn regroup(region: &Region, stages: &[Option<usize>], tracked: NodeId
     let (mut b, mut map) = (Builder::with_capacity(region.node_count()), ValueMap::new());
     for (id, node) in region.nodes().filter(|(id, _)| !is_inner[id.index()]) {
         if !is_sum(id) {
-            copy(&mut b, region, &[id], &mut map);
+            b.copy_through(region, node, &mut map);
             continue;
         }
         b.origin = node.origin;
@@ -37,7 +35,7 @@ pub(super) fn regroup(region: &Region, stages: &[Option<usize>], tracked: NodeId
         map[node.result()] = total.expect("an addition has terms");
     }
     let tracked = b[map[region[tracked].result()]].node;
-    (b.finish(&Vec::from_iter(region.outputs().iter().map(|&output| map[output]))), tracked)
+    (b.finish(&map.all(region.outputs())), tracked)
 }
 
 fn is_scalar_addition(region: &Region, node: &Node) -> bool {

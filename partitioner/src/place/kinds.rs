@@ -107,7 +107,7 @@ fn repeat(region: &Region, homes: &[usize], runs: &[Vec<bool>]) -> (Region, Vec<
             kinds.push(kind);
             let readers = if kind == home { &mut copies[..] } else { &mut copies[kind..=kind] };
             for map in readers {
-                node.results.iter().zip(results.iter()).for_each(|(old, new)| map[old] = new);
+                map.bind(node.results.iter(), results.iter());
             }
         }
     }

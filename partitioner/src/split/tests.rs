@@ -241,10 +241,10 @@ fn damaged(split: &Module, region: usize, mut edit: impl FnMut(&mut Op, &mut Val
         let (mut node, mut operands) = (node.clone(), node.operands.iter().map(|&operand| map[operand]).collect());
         if edit(&mut node.op, &mut operands) {
             let results = b.copy(old, &node, &operands, node.regions.to_vec());
-            node.results.iter().zip(results.iter()).for_each(|(old, new)| map[old] = new);
+            map.bind(node.results.iter(), results.iter());
         }
     }
-    *old = b.finish(&old.outputs().iter().map(|&output| map[output]).collect::<Vec<_>>());
+    *old = b.finish(&map.all(old.outputs()));
     module
 }
 

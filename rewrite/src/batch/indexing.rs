@@ -14,7 +14,7 @@ pub(super) fn with_batch_dims(region: &Region) -> Option<Region> {
     }
     let (mut b, mut map) = (Builder::with_capacity(region.node_count()), ValueMap::new());
     for (_, node) in region.nodes() {
-        let mut operands: ValueList = node.operands.iter().map(|&operand| map[operand]).collect();
+        let mut operands = map.all(&node.operands);
         let regions =
             node.regions.iter().map(|inner| with_batch_dims(inner).unwrap_or_else(|| inner.clone())).collect();
         let changed = batched(region, node).map(|(indexing, kept)| {
@@ -26,9 +26,9 @@ pub(super) fn with_batch_dims(region: &Region) -> Option<Region> {
             Node { op, ..node.clone() }
         });
         let results = b.copy(region, changed.as_ref().unwrap_or(node), &operands, regions);
-        node.results.iter().zip(results.iter()).for_each(|(old, new)| map[old] = new);
+        map.bind(node.results.iter(), results.iter());
     }
-    Some(b.finish(&Vec::from_iter(region.outputs().iter().map(|&output| map[output]))))
+    Some(b.finish(&map.all(region.outputs())))
 }
 
 /// For a gather or scatter with such components: its new dimension numbers, and the components that remain.

@@ -85,7 +85,7 @@ pub fn split_batch(step: &Region, batch_arguments: &[usize], count: usize) -> Re
             copy(&mut b, step, &plan, id, node, &mut whole);
         }
     }
-    let mut split = b.finish(&Vec::from_iter(step.outputs().iter().map(|&output| whole[output])));
+    let mut split = b.finish(&whole.all(step.outputs()));
     split.remove_dead();
     Ok(split)
 }
@@ -112,9 +112,9 @@ fn needed_afterwards(step: &Region, plan: &Plan) -> (SecondaryMap<Value, bool>, 
 
 /// Writes `node` for the whole batch. A barrier among examples stays in the loop, and here passes its operands on.
 fn copy(b: &mut Builder, step: &Region, plan: &Plan, id: NodeId, node: &Node, whole: &mut ValueMap) {
-    let mut values: ValueList = node.operands.iter().map(|&operand| whole[operand]).collect();
+    let mut values = whole.all(&node.operands);
     if node.op != Op::OptimizationBarrier || plan.time(id) != Time::Within {
         values = b.copy(step, node, &values, node.regions.to_vec()).iter().collect();
     }
-    node.results.iter().zip(values).for_each(|(old, new)| whole[old] = new);
+    whole.bind(node.results.iter(), values);
 }

@@ -53,32 +53,20 @@ pub(super) fn sink(region: &mut Region) {
     }
     let (mut b, mut map) = (Builder::with_capacity(region.node_count()), ValueMap::new());
     for (id, node) in region.nodes() {
-        let (operands, regions) = match loops.get(&id) {
-            Some(recipes) => with_recipes(region, node, recipes),
-            None => (node.operands.clone(), node.regions.to_vec()),
+        let Some(recipes) = loops.get(&id) else {
+            b.copy_through(region, node, &mut map);
+            continue;
         };
-        copy(&mut b, region, node, &operands, regions, &mut map);
+        let (operands, regions) = with_recipes(region, node, recipes);
+        let results = b.copy(region, node, &map.all(&operands), regions);
+        map.bind(node.results.iter(), results.iter());
     }
     *region = finish(b, region, &map);
 }
 
-/// Copies `node` of `source` on the counterparts of `operands`, and notes those of its results.
-pub(super) fn copy(
-    b: &mut Builder,
-    source: &Region,
-    node: &Node,
-    operands: &[Value],
-    regions: Vec<Region>,
-    map: &mut ValueMap,
-) {
-    let operands: ValueList = operands.iter().map(|&operand| map[operand]).collect();
-    let results = b.copy(source, node, &operands, regions);
-    node.results.iter().zip(results.iter()).for_each(|(old, new)| map[old] = new);
-}
-
 /// The region that returns the counterparts of the outputs of `source`, without dead code.
 pub(super) fn finish(b: Builder, source: &Region, map: &ValueMap) -> Region {
-    let mut region = b.finish(&source.outputs().iter().map(|&output| map[output]).collect::<Vec<_>>());
+    let mut region = b.finish(&map.all(source.outputs()));
     region.remove_dead();
     region
 }
@@ -106,13 +94,13 @@ fn with_recipes(region: &Region, node: &Node, recipes: &BTreeMap<usize, Recipe>)
     let rebuild = |inner: &Region| {
         let (mut b, mut outside, mut inside) = (Builder::new(), ValueMap::new(), ValueMap::new());
         for at in kept() {
-            copy(&mut b, inner, inner.definition(inner.parameters()[at]), &[], Vec::new(), &mut inside);
+            b.copy_through(inner, inner.definition(inner.parameters()[at]), &mut inside);
         }
         inputs.iter().for_each(|&input| outside[input] = b.parameter(region.ty(input)));
-        nodes.iter().for_each(|&id| copy(&mut b, region, &region[id], &region[id].operands, Vec::new(), &mut outside));
+        nodes.iter().for_each(|&id| b.copy_through(region, &region[id], &mut outside));
         recipes.keys().for_each(|&at| inside[inner.parameters()[at]] = outside[node.operands[at]]);
         for (_, node) in inner.nodes().filter(|(_, node)| node.op != Op::Parameter) {
-            copy(&mut b, inner, node, &node.operands, node.regions.to_vec(), &mut inside);
+            b.copy_through(inner, node, &mut inside);
         }
         finish(b, inner, &inside)
     };

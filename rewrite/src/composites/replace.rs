@@ -5,10 +5,10 @@ use std::collections::BinaryHeap;
 
 use petgraph::visit::{EdgeRef, IntoEdgeReferences};
 use rustc_hash::FxHashMap;
-use shardwright_graph::{Builder, NodeId, Region, ValueList, ValueMap};
+use shardwright_graph::{Builder, NodeId, Region, ValueMap};
 
 use super::kernels::Kernel;
-use super::masks::{copy, finish};
+use super::masks::finish;
 
 /// `region` with the kernels of these `attentions`, unless none can be put in.
 pub(super) fn replace(region: &Region, mut attentions: Vec<Vec<Kernel>>) -> Option<Region> {
@@ -59,11 +59,11 @@ fn emit(region: &Region, order: &[NodeId], kernels: &FxHashMap<NodeId, &Kernel>)
     for id in order {
         let node = &region[*id];
         let Some(kernel) = kernels.get(id) else {
-            copy(&mut b, region, node, &node.operands, node.regions.to_vec(), &mut map);
+            b.copy_through(region, node, &mut map);
             continue;
         };
         b.origin = node.origin;
-        let operands: ValueList = kernel.operands.iter().map(|&operand| map[operand]).collect();
+        let operands = map.all(&kernel.operands);
         let results = kernel.recognized.add(&mut b, &operands, kernel.rule, kernel.body.clone());
         for (old, new) in kernel.replaced.iter().map(|&id| region[id].result()).zip(results.iter()) {
             b.set_sharding(new, region[old].sharding);

@@ -3,7 +3,7 @@
 use shardwright_graph::eval::{EvalError, Tensor, evaluate, random_inputs};
 use shardwright_graph::*;
 
-use super::marks::{is_stop, rebuild, strip};
+use super::marks::{is_stop, strip};
 use super::{GradError, Keep, gradient, validate};
 
 /// The step of a central difference.
@@ -152,7 +152,7 @@ fn to_wide(tensor: Tensor) -> Tensor {
 
 /// `region` with no rounding to anything narrower than `f64`.
 fn widen(region: &Region) -> Region {
-    rebuild(region, &mut |b, node, operands| {
+    region.rebuild(|b, node, operands| {
         b.origin = node.origin;
         let types: Vec<_> = node.results.iter().map(|result| wide(region.ty(result))).collect();
         let value = match &node.op {

@@ -2,8 +2,6 @@
 
 use shardwright_graph::*;
 
-use super::marks::mapped;
-
 /// A region that equals `node`, if that is the way to differentiate it in the operands `active`.
 pub(super) fn decompose(source: &Region, node: &Node, active: &[usize]) -> Option<Region> {
     use BinaryOp::{Add, Maximum, Minimum};
@@ -47,7 +45,7 @@ fn lift(b: &mut Builder, region: &Region, arguments: &[Value]) -> Option<ValueLi
     let mut map = ValueMap::new();
     for (_, node) in region.nodes() {
         let result = node.results.iter().next().filter(|&result| region.ty(result).rank() == 0)?;
-        let (ty, operands) = (region.ty(result).with_shape(shape), mapped(&map, &node.operands));
+        let (ty, operands) = (region.ty(result).with_shape(shape), map.all(&node.operands));
         map[result] = match &node.op {
             Op::Parameter => arguments[region.parameter_number(result)?],
             Op::Constant(literal) => b.fill(literal.clone(), ty),
@@ -58,7 +56,7 @@ fn lift(b: &mut Builder, region: &Region, arguments: &[Value]) -> Option<ValueLi
             _ => return None,
         };
     }
-    Some(mapped(&map, region.outputs()))
+    Some(map.all(region.outputs()))
 }
 
 struct Reduction<'a> {

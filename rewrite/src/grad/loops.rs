@@ -4,7 +4,7 @@ use shardwright_graph::analysis::{CountedLoop, counted_loop};
 use shardwright_graph::*;
 
 use super::activity::Signature;
-use super::marks::{holds_names, mapped, strip_marks};
+use super::marks::{holds_names, strip_marks};
 use super::split::{Access, Split, before};
 use super::tape::{Accumulator, Pullback, Tape};
 use super::{GradError, Outcome};
@@ -58,7 +58,7 @@ impl Loop<'_> {
         let mut added: ValueList =
             self.stacks.iter().map(|&(ty, placement)| zeros(&mut tape.b, ty, placement)).collect();
         added.extend((!counts_from_zero).then(|| tape.b.fill_integer(0, self.index)));
-        let mut operands = mapped(&tape.primal, &node.operands);
+        let mut operands = tape.primal.all(&node.operands);
         operands.insert_from_slice(carried, &added);
         let enter = |region: &Region| {
             let (mut b, mut own) = inner(&tape.b, &operands);
@@ -104,7 +104,7 @@ impl Loop<'_> {
             operands.push(sum.unwrap_or_else(|| tape.b.fill_float(0.0, tape.source.ty(operand))));
         }
         operands.extend_from_slice(stacks);
-        operands.extend(mapped(&tape.primal, &node.operands[node.results.len()..]));
+        operands.extend(tape.primal.all(&node.operands[node.results.len()..]));
 
         let (mut b, parameters) = inner(&tape.b, &operands);
         let bound = b.fill_integer(trips.into(), self.index);

@@ -1,7 +1,7 @@
 //! Marks that steer differentiation. Each is a reshape that changes nothing, with an attribute, so a marked program
 //! runs anywhere.
 
-use shardwright_graph::{Attributes, Builder, Name, Node, Op, Region, Value, ValueList, ValueMap};
+use shardwright_graph::{Attributes, Builder, Name, Node, Op, Region, Value, ValueList};
 
 const NAME: &str = "shardwright.name";
 const STOP: &str = "shardwright.stop_gradient";
@@ -23,23 +23,13 @@ pub fn strip_marks(region: &Region) -> Region {
 
 /// `region` without the marks that `is_chosen`.
 pub(super) fn strip(region: &Region, is_chosen: &dyn Fn(&Node) -> bool) -> Region {
-    rebuild(region, &mut |b, node, operands| {
+    region.rebuild(|b, node, operands| {
         if is_chosen(node) {
             return ValueList::from_slice(&[unmark(b, region, node, operands[0])]);
         }
         let regions = node.regions.iter().map(|inner| strip(inner, is_chosen)).collect();
-        b.copy(region, node, operands, regions).iter().collect()
+        b.copy(region, node, operands, regions).into()
     })
-}
-
-/// A region in which `write` gives the results of each node of `region`, from its new operands.
-pub(super) fn rebuild(region: &Region, write: &mut impl FnMut(&mut Builder, &Node, &[Value]) -> ValueList) -> Region {
-    let (mut b, mut map) = (Builder::with_capacity(region.node_count()), ValueMap::new());
-    for (_, node) in region.nodes() {
-        let results = write(&mut b, node, &mapped(&map, &node.operands));
-        node.results.iter().zip(results).for_each(|(old, new)| map[old] = new);
-    }
-    b.finish(&mapped(&map, region.outputs()))
 }
 
 /// What stands for the mark `node` once it is gone: its operand, unless it has another job as well.
@@ -48,10 +38,6 @@ pub(super) fn unmark(b: &mut Builder, source: &Region, node: &Node, operand: Val
     let result = source[node.result()];
     let value = b.reshape(operand, result.ty.shape());
     result.sharding.map_or(value, |sharding| b.constrain(value, sharding))
-}
-
-pub(super) fn mapped(map: &ValueMap, values: &[Value]) -> ValueList {
-    values.iter().map(|&value| map[value]).collect()
 }
 
 pub(super) fn name_of(node: &Node) -> Option<Name> {

@@ -4,7 +4,7 @@ use shardwright_graph::*;
 
 use super::activity::{Signature, arguments};
 use super::loops::inner;
-use super::marks::{holds_names, mapped};
+use super::marks::holds_names;
 use super::split::{Access, Split};
 use super::tape::{Pullback, Tape};
 use super::{Outcome, Remat};
@@ -12,7 +12,7 @@ use super::{Outcome, Remat};
 /// Writes the forward `case`. Each branch gives its own residuals, and zeros for those of the others.
 pub(super) fn record_case<'a>(tape: &mut Tape<'a>, node: &'a Node) -> Outcome<Pullback<'a>> {
     let (signature, splits) = split_regions(tape, node)?;
-    let operands = mapped(&tape.primal, &node.operands);
+    let operands = tape.primal.all(&node.operands);
     let branch = |taken: usize| {
         let (mut b, parameters) = inner(&tape.b, &operands[1..]);
         let (mut outputs, residuals) = splits[taken].forward(&mut b, &parameters);
@@ -66,8 +66,7 @@ pub(super) fn record_manual<'a>(tape: &mut Tape<'a>, node: &'a Node, manual: Man
     }
     let op =
         Op::Manual(Intern::new(Manual { outputs: manual.outputs.iter().chain(&stacked).copied().collect(), ..manual }));
-    let results =
-        tape.b.node(op, &mapped(&tape.primal, &node.operands), &types, vec![b.finish(&outputs)], node.attributes);
+    let results = tape.b.node(op, &tape.primal.all(&node.operands), &types, vec![b.finish(&outputs)], node.attributes);
     let residuals = define(tape, node, results, &splits);
 
     Ok(Box::new(move |tape| {
@@ -136,7 +135,7 @@ fn define(tape: &mut Tape, node: &Node, results: Results, splits: &[Split]) -> V
 
 /// The operands of the forward op, its residuals, and the cotangents of its results.
 fn backward_operands(tape: &mut Tape, node: &Node, signature: &Signature, residuals: &[Value]) -> ValueList {
-    let mut operands = mapped(&tape.primal, &node.operands);
+    let mut operands = tape.primal.all(&node.operands);
     operands.extend_from_slice(residuals);
     operands.extend(signature.outputs.iter().map(|&at| tape.cotangent(node.results.get(at))));
     operands

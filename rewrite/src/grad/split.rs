@@ -6,7 +6,6 @@ use shardwright_graph::analysis::{UNCUTTABLE, sink_side};
 use shardwright_graph::{Builder, Combiner, MemorySpace, Name, Node, Op, Region, Value, ValueList, ValueMap};
 
 use super::activity::Flags;
-use super::marks::mapped;
 use super::rules::barrier;
 use super::rules::gathered_axes;
 use super::{Keep, Remat};
@@ -202,10 +201,10 @@ impl Split {
     pub fn forward(&self, b: &mut Builder, arguments: &[Value]) -> (ValueList, ValueList) {
         let region = self.region();
         let mut map = ValueMap::with_capacity(region.value_bound());
-        region.parameters().iter().zip(arguments).for_each(|(&parameter, &argument)| map[parameter] = argument);
+        map.bind(region.parameters(), arguments);
         self.copy(b, &mut map, self.joint.forward_nodes(), |_| true);
         let residuals = self.residuals.iter().map(|&(value, _)| map[value]).collect();
-        (mapped(&map, &region.outputs()[..self.joint.outputs]), residuals)
+        (map.all(&region.outputs()[..self.joint.outputs]), residuals)
     }
 
     /// Writes the backward pass, and returns the cotangents of the inputs. `arguments` are those parameters of the
@@ -237,7 +236,7 @@ impl Split {
         let is_written = |value: Value| self.remade[value] || value.index() >= self.joint.forward_values;
         let nodes = region.nodes().map(|(_, node)| node).filter(|node| node.results.iter().any(is_written));
         self.copy(b, &mut map, nodes, is_written);
-        mapped(&map, &region.outputs()[self.joint.outputs..])
+        map.all(&region.outputs()[self.joint.outputs..])
     }
 
     fn copy<'a>(
@@ -249,7 +248,7 @@ impl Split {
     ) {
         let origin = b.origin;
         for node in nodes.filter(|node| node.op != Op::Parameter) {
-            let results = b.copy(self.region(), node, &mapped(map, &node.operands), node.regions.to_vec());
+            let results = b.copy(self.region(), node, &map.all(&node.operands), node.regions.to_vec());
             let pairs = node.results.iter().zip(results.iter());
             pairs.filter(|&(old, _)| is_written(old)).for_each(|(old, new)| map[old] = new);
         }

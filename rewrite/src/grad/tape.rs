@@ -6,7 +6,7 @@ use shardwright_graph::{BinaryOp, Builder, MemorySpace, Node, Op, Region, Value,
 
 use super::activity::{Activity, Flags, Signature, is_pairwise, passes};
 use super::decompose::decompose;
-use super::marks::{is_stop, mapped, name_of, strip_marks, unmark};
+use super::marks::{is_stop, name_of, strip_marks, unmark};
 use super::rules::{self, Site};
 use super::split::{Choices, Joint};
 use super::{GradError, Keep, Outcome, loops, nested};
@@ -115,7 +115,7 @@ impl<'a> Tape<'a> {
 
     /// The region, which returns the source's outputs and the cotangents of the parameters in `inputs`.
     pub fn finish(mut self, inputs: &[usize]) -> Region {
-        let mut outputs = mapped(&self.primal, self.source.outputs());
+        let mut outputs = self.primal.all(self.source.outputs());
         for &at in inputs {
             outputs.push(self.cotangent(self.source.parameters()[at]));
         }
@@ -159,7 +159,7 @@ impl<'a> Tape<'a> {
     }
 
     fn copy(&mut self, node: &Node) {
-        let (operands, name) = (mapped(&self.primal, &node.operands), name_of(node));
+        let (operands, name) = (self.primal.all(&node.operands), name_of(node));
         if name.is_some() || is_stop(node) {
             let value = unmark(&mut self.b, self.source, node, operands[0]);
             self.primal[node.result()] = value;
@@ -168,13 +168,13 @@ impl<'a> Tape<'a> {
             }
         } else {
             let results = self.b.copy(self.source, node, &operands, node.regions.iter().map(strip_marks).collect());
-            node.results.iter().zip(results.iter()).for_each(|(old, new)| self.primal[old] = new);
+            self.primal.bind(node.results.iter(), results.iter());
         }
     }
 
     /// Passes the cotangents of the results of `node` to its operands.
     fn pull(&mut self, node: &Node) -> Outcome<()> {
-        let operands = mapped(&self.primal, &node.operands);
+        let operands = self.primal.all(&node.operands);
         let results: ValueList = node.results.iter().map(|value| self.primal[value]).collect();
         let Signature { mut inputs, mut outputs } = self.activity.within(node);
         inputs.retain(|&at| passes(self.source, node, at));

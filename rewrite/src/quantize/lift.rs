@@ -134,11 +134,11 @@ impl Lifter<'_> {
                 self.region(inner, &parameters, trips, is_observable && is_counted)
             };
             let regions = node.regions.iter().enumerate().map(inner).collect();
-            let operands: ValueList = node.operands.iter().map(|&operand| map[operand]).collect();
+            let operands = map.all(&node.operands);
             let results = b.copy(source, node, &operands, regions);
-            node.results.iter().zip(results.iter()).for_each(|(old, new)| map[old] = new);
+            map.bind(node.results.iter(), results.iter());
         }
-        let mut region = b.finish(&source.outputs().iter().map(|&output| map[output]).collect::<Vec<_>>());
+        let mut region = b.finish(&map.all(source.outputs()));
         region.remove_dead();
         region
     }

@@ -69,7 +69,7 @@ impl Writer<'_> {
 
     /// The product of float activations and narrow weights.
     fn float_product(&mut self, node: &Node, site: &Site) -> Value {
-        let (mut operands, weight) = (self.mapped(&node.operands[..2]), node.operands[site.side]);
+        let (mut operands, weight) = (self.map.all(&node.operands[..2]), node.operands[site.side]);
         let ty = self.source.ty(weight);
         if let Some(group) = self.task.format.block.and_then(|block| blocks(ty.shape(), &site.kept[site.side].0, block))
         {

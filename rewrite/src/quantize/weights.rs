@@ -79,7 +79,7 @@ impl Writer<'_> {
         if node.op == Op::Convert && !self.source[value].is_annotated() {
             return Some([numbers, scales]);
         }
-        let (mut operands, ty) = (self.mapped(&node.operands), self.narrow_types(value, group)[1]);
+        let (mut operands, ty) = (self.map.all(&node.operands), self.narrow_types(value, group)[1]);
         operands[0] = numbers;
         let numbers = self.replay(node, &operands);
         let scales = match node.op {

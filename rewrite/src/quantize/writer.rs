@@ -120,11 +120,6 @@ impl<'a> Writer<'a> {
         }
     }
 
-    /// The counterparts of `values`.
-    pub fn mapped(&self, values: &[Value]) -> ValueList {
-        values.iter().map(|&value| self.map[value]).collect()
-    }
-
     /// The op of `node` on narrow `operands`, with its annotations.
     pub fn replay(&mut self, node: &Node, operands: &[Value]) -> Value {
         let info = self.source[node.result()];
@@ -144,15 +139,15 @@ impl<'a> Writer<'a> {
         let source = self.source;
         for (_, node) in source.nodes().filter(|(_, node)| node.op != Op::Parameter) {
             self.b.origin = node.origin;
-            let operands = self.mapped(&node.operands);
+            let operands = self.map.all(&node.operands);
             let results = match layer_of(node) {
                 Some(layer) => [self.layer(node, layer, &operands)].into_iter().collect(),
                 None if matches!(node.op, Op::While | Op::Case) => self.control(node, operands),
                 None => self.b.copy(source, node, &operands, node.regions.to_vec()).iter().collect(),
             };
-            node.results.iter().zip(results).for_each(|(old, new)| self.map[old] = new);
+            self.map.bind(node.results.iter(), results);
         }
-        self.mapped(source.outputs()).to_vec()
+        self.map.all(source.outputs()).to_vec()
     }
 
     fn layer(&mut self, node: &Node, layer: usize, operands: &[Value]) -> Value {

@@ -37,9 +37,9 @@ pub fn unroll_layers(module: &Module) -> Module {
 /// Writes `region` on `arguments`, and returns its outputs. It is an `iteration` if it lies in an unrolled loop.
 fn write(out: &mut Layers, region: &Region, arguments: &[Value], iteration: bool) -> ValueList {
     let mut map = ValueMap::with_capacity(region.value_bound());
-    region.parameters().iter().zip(arguments).for_each(|(&parameter, &argument)| map[parameter] = argument);
+    map.bind(region.parameters(), arguments);
     for (_, node) in region.nodes().filter(|(_, node)| node.op != Op::Parameter) {
-        let operands: ValueList = node.operands.iter().map(|&operand| map[operand]).collect();
+        let operands = map.all(&node.operands);
         out.b.origin = node.origin;
         let inlined = match node.op {
             Op::While => match scan(region, node) {
@@ -60,7 +60,7 @@ fn write(out: &mut Layers, region: &Region, arguments: &[Value], iteration: bool
             }
             None => out.add(region, node, &operands, iteration),
         };
-        node.results.iter().zip(results).for_each(|(old, new)| map[old] = new);
+        map.bind(node.results.iter(), results);
     }
     region.outputs().iter().map(|&output| map[output]).collect()
 }

@@ -9,28 +9,24 @@ use crate::argmax::extremum;
 pub fn rewrite(region: &Region) -> Option<Region> {
     let is_ordering = |node: &Node| matches!(node.op, Op::Sort { .. } | Op::TopK | Op::Reduce(_, Combiner::Region));
     region.nodes().any(|(_, node)| is_ordering(node)).then_some(())?;
-    let (mut b, mut map) = (Builder::new(), ValueMap::new());
-    for (_, node) in region.nodes() {
-        let (operands, types): (ValueList, _) =
-            (node.operands.iter().map(|&it| map[it]).collect(), region.result_types(node));
+    region.try_rebuild(|b, node, operands| {
+        let types = region.result_types(node);
         let sort =
             |b: &mut Builder, op: Op, operands: &[Value]| b.node(op, operands, &types, Vec::new(), Attributes::EMPTY);
-        let results: ValueList = match node.op {
-            Op::Reduce(dims, Combiner::Region) => argmax(&mut b, extremum(node)?, dims, &operands, &types)?,
+        Some(match node.op {
+            Op::Reduce(dims, Combiner::Region) => argmax(b, extremum(node)?, dims, operands, &types)?,
             Op::Sort { .. } => {
-                let keys = keys(&mut b, &node.regions[0], operands[0])?;
-                sort(&mut b, node.op.clone(), &[&[keys], &*operands].concat()).iter().collect()
+                let keys = keys(b, &node.regions[0], operands[0])?;
+                sort(b, node.op.clone(), &[&[keys], operands].concat()).into()
             }
             Op::TopK => {
-                let (ty, keys) = (b.ty(operands[0]), ascending(&mut b, operands[0], Comparison::Gt)?);
+                let (ty, keys) = (b.ty(operands[0]), ascending(b, operands[0], Comparison::Gt)?);
                 let places = b.op(Op::Iota(ty.rank() - 1), &[], ty.with_element(types[1].element()));
-                sort(&mut b, Op::TopK, &[keys, operands[0], places]).iter().collect()
+                sort(b, Op::TopK, &[keys, operands[0], places]).into()
             }
-            _ => b.copy(region, node, &operands, node.regions.to_vec()).iter().collect(),
-        };
-        node.results.iter().zip(results).for_each(|(old, new)| map[old] = new);
-    }
-    Some(b.finish(&region.outputs().iter().map(|&output| map[output]).collect::<ValueList>()))
+            _ => b.copy(region, node, operands, node.regions.to_vec()).into(),
+        })
+    })
 }
 
 /// The best value, and the least index that has it.

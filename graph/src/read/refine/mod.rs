@@ -121,10 +121,10 @@ impl Refiner<'_> {
             }
             let operands = node.operands.iter().map(|&operand| map[operand]).collect();
             let results = self.node(&mut b, source, node, operands)?;
-            node.results.iter().zip(results).for_each(|(old, new)| map[old] = new);
+            map.bind(node.results.iter(), results);
         }
         self.depth -= 1;
-        let mut region = b.finish(&source.outputs().iter().map(|&output| map[output]).collect::<ValueList>());
+        let mut region = b.finish(&map.all(source.outputs()));
         region.remove_dead();
         Ok(region)
     }

@@ -51,7 +51,7 @@ pub(super) fn unary(b: &mut Builder, site: &Site, op: UnaryOp) -> Option<Value> 
         Lgamma => g * x.apply(Digamma),
         Digamma => g * x.constant(1.0).binary(BinaryOp::Polygamma, x),
         BesselI1e => g * (bessel_i0e(x) - r * (x.apply(Sign) + 1.0 / x)).when(x.is(Ne, 0.0), 0.5),
-        Ceil | Floor | RoundNearestAfz | RoundNearestEven | IsFinite | Not | Popcnt | CountLeadingZeros => return None,
+        _ => return None,
     };
     Some(term.value)
 }
