@@ -275,10 +275,21 @@ fn sorts_argmaxes_and_cumulative_sums_are_compiled() {
 }
 
 #[test]
-fn a_cumulative_sum_of_narrow_floats_rounds_at_every_step() {
-    let (mut b, ty) = (Builder::new(), Type::new(&[300], ElementType::BF16));
+fn a_short_cumulative_sum_of_narrow_floats_rounds_at_every_step() {
+    let (mut b, ty) = (Builder::new(), Type::new(&[16], ElementType::BF16));
     let (x, zero) = (b.parameter(ty), b.fill_integer(0, ty.with_shape(&[])));
-    let window = WindowDim { size: 300, padding: PadDim { low: 299, high: 0, interior: 0 }, ..WindowDim::POINT };
+    let window = WindowDim { size: 16, padding: PadDim { low: 15, high: 0, interior: 0 }, ..WindowDim::POINT };
     let sums = b.op(Op::ReduceWindow([window].into(), Combiner::Binary(BinaryOp::Add)), &[x, zero], ty);
-    check(&module(Mesh::default(), b, &[sums]), &[Tensor::from_integers(ty, [1; 300])], Tolerance::EXACT);
+    check(&module(Mesh::default(), b, &[sums]), &[Tensor::from_integers(ty, [65; 16])], Tolerance::EXACT);
+}
+
+#[test]
+fn a_long_cumulative_sum_of_narrow_floats_does_not_stall() {
+    let (mut b, ty) = (Builder::new(), Type::new(&[320], ElementType::BF16));
+    let (x, zero) = (b.parameter(ty), b.fill_integer(0, ty.with_shape(&[])));
+    let window = WindowDim { size: 320, padding: PadDim { low: 319, ..PadDim::NONE }, ..WindowDim::POINT };
+    let sums = b.op(Op::ReduceWindow([window].into(), Combiner::Binary(BinaryOp::Add)), &[x, zero], ty);
+    let (module, ones) = (module(Mesh::default(), b, &[sums]), [Tensor::from_integers(ty, std::iter::repeat(1))]);
+    assert_eq!(evaluate(&module, &ones).unwrap(), [Tensor::from_integers(ty, 1..)]);
+    check(&module, &ones, Tolerance::EXACT);
 }

@@ -2,8 +2,8 @@
 //!
 //! Ops mean what the StableHLO specification says, and what XLA does where that leaves it open. Real functions are
 //! computed in `f64` by the `libm` crate and rounded once, so results are the same on every machine. Dots,
-//! convolutions and the sums of `reduce` accumulate in `f64`; scatters and collectives add in at least `f32`. Windows
-//! round at every step, as StableHLO's own tests expect.
+//! convolutions and the sums of `reduce` accumulate in `f64`; scatters, collectives and
+//! [long windows](crate::WindowDim::is_long) add in at least `f32`.
 //!
 //! ```
 //! use shardwright_graph::eval::{Tensor, evaluate};

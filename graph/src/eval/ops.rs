@@ -5,7 +5,7 @@ use super::view::View;
 use super::{Backend, EvalError, Tensor};
 use super::{custom, dot, elementwise, fft, indexing, movement, quantized, random, reduce, solve, sort};
 use crate::ElementType::{F32, F64};
-use crate::{Attributes, BinaryOp, Combiner, ElementType, Indexing, Op, Type};
+use crate::{Attributes, BinaryOp, Combiner, ElementType, Indexing, Op, Type, WindowDim};
 
 /// An op, with all that it needs besides its operands.
 #[derive(Clone, Copy)]
@@ -94,8 +94,9 @@ impl<'a> Site<'a> {
                 Ok(self.rounded(reduce::reduce(&operands, dims, combine)?))
             }
             Op::ReduceWindow(window, combiner) => {
-                let (operands, combine) = self.accumulating(operands, *combiner, 0, None)?;
-                reduce::reduce_window(&operands, window, self.types[0].shape(), combine)
+                let (operands, combine) =
+                    self.accumulating(operands, *combiner, 0, WindowDim::is_long(window).then_some(F32))?;
+                Ok(self.rounded(reduce::reduce_window(&operands, window, self.types[0].shape(), combine)?))
             }
             Op::SelectAndScatter(window, combiner) => {
                 let (terms, combine) = self.accumulating(operands.split_off(1), *combiner, 1, Some(F32))?;

@@ -25,8 +25,8 @@ pub fn renumber_devices(module: &mut Module, mesh: Mesh) {
     }
 }
 
-/// Runs `transfer` on the devices at `running`, of a region whose devices are `members`. What goes to a host that is
-/// no region of the plan is dropped, and nothing comes from it.
+/// Runs `transfer` on the devices at `running`, of a region whose devices are `members`. A host that is no region of the
+/// plan neither takes nor gives data.
 pub fn run(
     channels: &Channels,
     site: &Site<'_>,
@@ -46,7 +46,9 @@ pub fn run(
         Transfer::Infeed | Transfer::Receive { host: true, .. } => {
             return Err(unsupported("there is no host to feed it; pass the data as an argument"));
         }
-        Transfer::Outfeed | Transfer::Send { host: true, .. } => {}
+        Transfer::Outfeed | Transfer::Send { host: true, .. } => {
+            return Err(unsupported("there is no host to take its data; return the data as a result"));
+        }
         Transfer::Send { channel, .. } => {
             let pairs = pairs(site, mesh).ok_or_else(|| malformed(site))?;
             for (device, &position) in running.iter().enumerate() {

@@ -96,6 +96,13 @@ impl WindowDim {
         [(reach, 0), (0, reach)].map(whole).contains(&own).then_some((dim, own.padding.low == 0))
     }
 
+    /// Whether a sum over `window` accumulates in at least `f32`. A short one rounds at every step, as StableHLO's tests
+    /// expect, but a long one would stall: in `bf16`, 256 + 1 is 256.
+    pub fn is_long(window: &[Self]) -> bool {
+        const MOST_ROUNDED_STEPS: usize = 16;
+        window.iter().map(|dim| dim.size).fold(1, usize::saturating_mul) > MOST_ROUNDED_STEPS
+    }
+
     /// The window that is each element by itself.
     pub const POINT: Self = Self { size: 1, stride: 1, dilation: 1, padding: PadDim::NONE, reversed: false };
 

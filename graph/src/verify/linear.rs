@@ -8,6 +8,8 @@ pub(super) fn dot(site: Site, dot: &Dot) -> Check {
     let ([lhs, rhs], result) = site.plain()?;
     paired_dimensions(dot, lhs, rhs)?;
     product_elements(lhs, rhs, result)?;
+    let is_clear = dot.algorithm.is_none() || dot.precision == Dot::default().precision;
+    require(is_clear, "it cannot have both an algorithm and a precision")?;
     result.has_shape(&dot.result_shape(lhs.shape(), rhs.shape()))
 }
 

@@ -11,21 +11,15 @@ use crate::cpu::product::sum_type;
 
 /// `region` in those forms, unless it has a type without lanes or a tensor without elements.
 pub fn simplify(region: &Region) -> Option<Region> {
-    let (mut b, mut map) =
-        (Builder::with_capacity(2 * region.node_count()), ValueMap::with_capacity(region.value_bound()));
-    for (_, node) in region.nodes() {
-        let is_plain = |ty: Type| ty.quantization().is_none() && ty.elements() > 0 && lane(ty.element()).is_some();
-        node.results.iter().all(|result| is_plain(region.ty(result))).then_some(())?;
-        let operands: ValueList = node.operands.iter().map(|&operand| map[operand]).collect();
-        match simpler(&mut b, region, node, &operands) {
-            Some(value) => map[node.result()] = value,
-            None => {
-                let results = b.copy(region, node, &operands, node.regions.to_vec());
-                node.results.iter().zip(results.iter()).for_each(|(old, new)| map[old] = new);
+    let is_plain = |ty: Type| ty.quantization().is_none() && ty.elements() > 0 && lane(ty.element()).is_some();
+    region.try_rebuild(|b, node, operands| {
+        node.results.iter().all(|result| is_plain(region.ty(result))).then(|| {
+            match simpler(b, region, node, operands) {
+                Some(value) => ValueList::from_slice(&[value]),
+                None => b.copy(region, node, operands, node.regions.to_vec()).into(),
             }
-        }
-    }
-    Some(b.finish(&region.outputs().iter().map(|&output| map[output]).collect::<ValueList>()))
+        })
+    })
 }
 
 /// Whether a reduction is in the form that [`simplify`] gives.
@@ -139,9 +133,10 @@ fn reduction(b: &mut Builder, node: &Node, op: BinaryOp, operands: &[Value], ty:
             if is_reversed { b.op(Op::Reverse([dim].into()), &[it], b.ty(it)) } else { it }
         };
         let order: Shape = [dim].into_iter().chain((0..ty.rank()).filter(|&other| other != dim)).collect();
-        // A sum rounds at every step, which the other ops of a narrow float need not or cannot do here.
-        let is_exact = !ty.element().is_float() || op.is_idempotent();
-        let terms = if is_exact { b.convert(terms, lane) } else { terms };
+        // A short sum rounds at every step, which the other ops of a narrow float need not or cannot do here.
+        let is_long_sum = op == BinaryOp::Add && WindowDim::is_long(&window);
+        let is_wide = !ty.element().is_float() || op.is_idempotent() || is_long_sum;
+        let terms = if is_wide { b.convert(terms, lane) } else { terms };
         let terms = flip(b, terms);
         let rows = b.transpose(terms, &order);
         let totals = b.op(Op::ReduceWindow(std::iter::empty().collect(), Combiner::Binary(op)), &[rows], b.ty(rows));

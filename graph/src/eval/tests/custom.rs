@@ -106,6 +106,9 @@ fn a_receive_gets_its_senders_data_or_zeros() {
     assert_snapshot!(on_devices(&receive), @"line 7: this receive would wait forever: no send on channel 1 can come before it");
     let infeed = r#"%y, %done = "stablehlo.infeed"(%token) : (!stablehlo.token) -> (tensor<2xi32>, !stablehlo.token)"#;
     assert_snapshot!(on_devices(infeed), @"line 7: infeed cannot run: there is no host to feed it; pass the data as an argument");
+    let outfeed = r#"%done = "stablehlo.outfeed"(%x, %token) : (tensor<2xi32>, !stablehlo.token) -> !stablehlo.token
+        %y = stablehlo.negate %x : tensor<2xi32>"#;
+    assert_snapshot!(on_devices(outfeed), @"line 7: outfeed cannot run: there is no host to take its data; return the data as a result");
 }
 
 #[test]

@@ -18,7 +18,11 @@ impl<'a> Reader<'a> {
         let names_replicas =
             self.meshes.replicas > 1 || d.kind == Kind::CrossReplicaSum && self.meshes.main.devices() > 1;
         let mut groups = d.attributes.required("replica_groups", |c| {
-            if names_replicas && c.clone().peek() != b'#' { self.meshes.replica_groups(c, ids) } else { self.groups(c) }
+            if names_replicas && c.clone().peek() != b'#' {
+                self.meshes.replica_groups(c, ids)
+            } else {
+                self.groups(c, ids)
+            }
         })?;
         // Without global ids the one group names the one replica, and a channel makes these ops span its partitions.
         if !has_global_ids
@@ -60,8 +64,8 @@ impl<'a> Reader<'a> {
     }
 
     pub(super) fn collective_permute(&mut self, d: &mut Draft<'a>) -> Parsed<Op> {
-        let crosses_replicas = !has_channel(d)? && self.meshes.replicas > 1;
         let ids = d.attributes.required("source_target_pairs", sizes)?;
+        let crosses_replicas = !has_channel(d)? && (self.meshes.replicas > 1 || *ids == [0, 0]);
         let (pairs, []) = ids.as_chunks() else { return Err(invalid(d.at, "each source must have a target")) };
         let member = |id| match self.meshes.replicas {
             1 => self.member(d.at, id),
@@ -82,12 +86,13 @@ impl<'a> Reader<'a> {
     }
 
     /// A matrix of ids, or `#stablehlo.replica_group_mesh_axes<mesh = @mesh, axes = [...]>`.
-    fn groups(&mut self, c: &mut Cursor<'a>) -> Parsed<Groups> {
+    fn groups(&mut self, c: &mut Cursor<'a>, kind: Ids) -> Parsed<Groups> {
         let at = c.start();
         if c.byte() != b'#' {
             let (ids, shape) = dense_integers(c)?;
             let Some(&width) = shape.last().filter(|_| !ids.is_empty()) else {
-                return Ok(Groups::Axes(self.meshes.main.all_axes()));
+                // No groups mean one of all, and all of the one replica is each device by itself.
+                return Ok(Groups::Axes(if kind == Ids::Replicas { Axes::NONE } else { self.meshes.main.all_axes() }));
             };
             // Short groups are padded with -1.
             let group =

@@ -148,3 +148,13 @@ fn locations_become_call_stacks() {
     assert_eq!(described, ["jit(step)/abs at layer.py:7, model.py:30, train.py:90", "dense/Abs at tf.py:4"]);
     assert_eq!(module.main().arguments[0].name, Some("params['w']".into()));
 }
+
+#[test]
+fn without_a_channel_the_one_replica_exchanges_nothing() {
+    let groups = |op, attributes: &str| collective(r#"["x"=4]"#, op, attributes).groups;
+    let (no_groups, alone) = ("replica_groups = dense<> : tensor<0x0xi64>", Groups::Axes(Axes::NONE));
+    assert_eq!(groups("collective_broadcast", no_groups), alone);
+    assert_eq!(groups("collective_permute", "source_target_pairs = dense<0> : tensor<1x2xi64>"), alone);
+    let channel = "channel_handle = #stablehlo.channel_handle<handle = 1, type = 1>";
+    assert_eq!(groups("collective_broadcast", &format!("{no_groups}, {channel}")), Groups::Axes(axes(1, 4)));
+}

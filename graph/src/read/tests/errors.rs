@@ -127,3 +127,11 @@ fn limits_are_errors() {
     1:18: too large: the number of devices exceeds the limit of 1048576
     ");
 }
+
+#[test]
+fn a_product_has_an_algorithm_or_a_precision() {
+    let product = "%0 = stablehlo.dot_general %x, %x, contracting_dims = [0] x [0], precision = [HIGH, HIGH],
+        algorithm = <lhs_precision_type = bf16> : (tensor<4xf32>, tensor<4xf32>) -> tensor<f32>";
+    let error = verify(&read(&around(product)).unwrap()).unwrap_err().to_string();
+    assert!(error.ends_with("it cannot have both an algorithm and a precision"), "{error}");
+}
