@@ -91,20 +91,24 @@ class Jitted:
             else leaf
             for leaf in leaves
         )
-        key = (tree, signature, tuple(map(type, signature)))
+        abstract_args, abstract_kwargs = tree.unflatten(signature)
+        # JAX traces anew whenever the program may differ, as under another precision or another way to draw bits.
+        traced = self._original.trace(*abstract_args, **abstract_kwargs)
+        key = (traced.jaxpr, traced.out_tree)
         if key not in self._calls:
-            self._calls[key] = self._plan(*tree.unflatten(signature))
+            self._calls[key] = self._plan(traced)
         call = self._calls[key]
         source, ports, named = call.plan._source, call.plan._boundary, _named(call.plan.mesh())
         operands = [*source.constants, *(x for x, at in zip(tracers, source.arguments, strict=True) if at is not None)]
+        if len(operands) != len(ports["arguments"]):
+            raise _native.Error("the function closes over a value that is being traced; pass it as an argument")
         operands = with_sharding_constraint(operands, [named(port) for port in ports["arguments"]])
         results = _primitive().bind(*operands, call=call)
         return source.out_tree.unflatten(with_sharding_constraint(results, [named(port) for port in ports["results"]]))
 
-    def _plan(self, args: Any, kwargs: Any) -> _Call:
+    def _plan(self, traced: Any) -> _Call:
         import jax
 
-        traced = self._original.trace(*args, **kwargs)
         if traced.effects:
             raise _native.Error("shardwright.jit cannot run callbacks or other effects, such as jax.debug.print")
         source = of_traced(traced, {"gpu": "cuda"}.get(jax.default_backend(), jax.default_backend()))

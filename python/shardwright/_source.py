@@ -49,6 +49,8 @@ def load(program: Any, args: Sequence[Any], cluster: object) -> Source:
     if hasattr(program, "compiler_ir"):
         return of_lowered(program, "lowered")
     if hasattr(program, "mlir_module"):
+        if len(program.platforms) > 1:
+            raise _native.Error("this export is for several platforms, and a plan is for one; export it for that one")
         native = _native.Program.of_text(program.fun_name, program.mlir_module())
         return Source(native, program.in_tree, program.out_tree, _numbers(program.in_tree, program.module_kept_var_idx))
     raise TypeError(f"a program is a function, a lowered or exported one, a path or a model's name, not {program!r}")

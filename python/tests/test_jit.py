@@ -91,3 +91,19 @@ def test_what_cannot_run_is_refused_with_its_cause():
         shardwright.jit(jnp.tanh, cluster="tpu-v5e:16")(jnp.ones(16))
     with pytest.raises(shardwright.Error, match="callbacks"):
         shardwright.jit(lambda x: jax.debug.print("{}", x))(1.0)
+
+
+def test_the_plan_follows_the_configuration() -> None:
+    draw, key = shardwright.jit(lambda key: jax.random.bits(key, (8,))), jax.random.key(0)
+    for partitionable in (True, False, True):
+        with jax.threefry_partitionable(partitionable):
+            np.testing.assert_array_equal(draw(key), jax.random.bits(key, (8,)))
+    assert len(draw.plans) == 2
+
+
+def test_hidden_arguments_are_refused() -> None:
+    x = np.ones(8, np.float32)
+    with pytest.raises(shardwright.Error, match="closes over a value"):
+        jax.jit(lambda y: shardwright.jit(lambda x: x * y)(x))(x)
+    with pytest.raises(shardwright.Error, match="several platforms"):
+        shardwright.plan(jax.export.export(jax.jit(jax.lax.sin), platforms=("cpu", "tpu"))(x))
