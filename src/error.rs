@@ -34,6 +34,8 @@ pub enum Cause {
     Load { name: String, source: io::Error },
     #[error("cannot write {name}: {source}")]
     Write { name: String, source: io::Error },
+    #[error("cannot write {name}: it is also {role}; choose another name")]
+    Overwrite { name: String, role: &'static str },
     #[error(transparent)]
     Chakra(#[from] shardwright_simulator::ChakraError),
     #[error("cannot take the inputs from {name}: {source}")]
@@ -75,6 +77,8 @@ pub enum Cause {
     Inapplicable { option: &'static str, only: &'static str },
     #[error(transparent)]
     Step(#[from] StepError),
+    #[error("--steps {0}")]
+    State(#[from] shardwright_rewrite::UnclearState),
     #[error("--grad: no float argument matches `{pattern}`; the program has {arguments}")]
     NothingToVary { pattern: String, arguments: String },
     #[error("--shared: no argument matches `{pattern}`; the program has {arguments}")]

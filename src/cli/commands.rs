@@ -11,7 +11,7 @@ use clap::{Args, Subcommand};
 use serde_json::json;
 
 use super::terminal::{Terminal, unless_closed};
-use super::{Status, progress, quantize, studies};
+use super::{Status, overwrite, progress, quantize, studies};
 
 /// The file name that stands for a standard stream.
 const STANDARD_STREAM: &str = "-";
@@ -217,6 +217,8 @@ impl Command {
 
 impl Plan {
     fn execute(self, terminal: Terminal) -> Result<Status, Error> {
+        let outputs = [&self.output, &self.report, &self.trace];
+        overwrite::check(self.job.files().chain(self.budget.as_deref()), outputs.into_iter().flatten())?;
         let (program, options) = (self.job.load(terminal)?, &self.job.options);
         let budget = self.limits.or(self.budget.map(Budget::open).transpose()?.unwrap_or_default());
         let mut plan = match &self.output {
@@ -236,6 +238,12 @@ impl Plan {
 }
 
 impl Job {
+    /// The program, and the options that may name a file.
+    pub fn files(&self) -> impl Iterator<Item = &Path> {
+        let options = [&self.options.cluster, &self.options.model.schedule];
+        options.into_iter().flatten().map(Path::new).chain([&*self.program])
+    }
+
     pub fn load(&self, terminal: Terminal) -> Result<Program, Error> {
         load(&self.program, terminal)
     }
@@ -252,6 +260,7 @@ pub fn load(path: &Path, terminal: Terminal) -> Result<Program, Error> {
 
 impl Compile {
     fn execute(self, terminal: Terminal) -> Result<(), Error> {
+        overwrite::check(self.job.files(), &self.output)?;
         let stage = self.emit.unwrap_or(Stage::Input);
         let compiled = crate::compile(&self.job.load(terminal)?, stage, &self.job.options)?;
         if let Some(shortfall) = &compiled.shortfall {
@@ -272,6 +281,7 @@ impl Compile {
 
 impl Run {
     fn execute(self, terminal: Terminal) -> Result<(), Error> {
+        overwrite::check(self.job.files().chain(self.inputs.as_deref()).chain(self.weights.as_deref()), &self.output)?;
         let start = Instant::now();
         let program = self.job.load(terminal)?;
         let load_seconds = start.elapsed().as_secs_f64();

@@ -1,6 +1,7 @@
 //! The `shardwright` command. This folder is the only code that touches the terminal.
 
 mod commands;
+mod overwrite;
 mod progress;
 mod quantize;
 mod studies;

@@ -47,6 +47,7 @@ pub struct Diff {
 
 impl Sweep {
     pub fn execute(self, terminal: Terminal) -> Result<Status, Error> {
+        super::overwrite::check(self.job.files(), self.csv.iter().chain(&self.plot))?;
         let style = ProgressStyle::with_template("{bar:30} {pos} of {len} points, {eta} left");
         let bar = ProgressBar::no_length().with_style(style.expect("the template is valid"));
         let progress = |_, total: usize| {

@@ -18,7 +18,7 @@ pub struct Terminal {
 impl Terminal {
     /// Prints a command's answer, as JSON or as text.
     pub fn answer(self, answer: &(impl Serialize + Display)) -> Result<(), Error> {
-        if self.json { self.object(answer) } else { self.text(&answer.to_string()) }
+        if self.json { self.object(answer) } else { self.text(&printable(answer)) }
     }
 
     pub fn object(self, object: &impl Serialize) -> Result<(), Error> {
@@ -33,7 +33,7 @@ impl Terminal {
 
     /// Prints a warning or a note. If standard error is closed there is nobody to tell.
     pub fn remark(self, level: &str, message: impl Display) {
-        let _ = writeln!(io::stderr(), "{level}: {message}");
+        let _ = writeln!(io::stderr(), "{level}: {}", printable(message));
     }
 
     /// Reports `error`, and gives the exit status for it.
@@ -54,6 +54,11 @@ pub fn unless_closed(written: Result<(), Error>) -> Result<(), Error> {
         Cause::Write { source, .. } if source.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         _ => Err(error),
     })
+}
+
+/// `text` without control characters, which a program's names may hold and a terminal would obey.
+fn printable(text: impl Display) -> String {
+    text.to_string().replace(|c: char| c.is_control() && c != '\n', "\u{fffd}")
 }
 
 fn stdout_error(source: io::Error) -> Error {

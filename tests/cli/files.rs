@@ -129,3 +129,31 @@ fn files_of_each_format_still_open() {
     assert!(opened.starts_with("status 0"));
     assert_eq!(saved.lines().find(|line| !opened.contains(line)), None);
 }
+
+#[test]
+fn an_output_replaces_no_input_and_no_other_output() {
+    let folder = tempfile::tempdir().unwrap();
+    ["named.mlir", "in.npz"].iter().for_each(|name| fs::write(folder.path().join(name), NAMED).unwrap());
+    for (line, role) in [
+        ("plan named.mlir --report ./named.mlir", "an input"),
+        ("compile named.mlir --emit optimized -o named.mlir", "an input"),
+        ("run named.mlir --inputs in.npz -o in.npz", "an input"),
+        ("sweep named.mlir --vary cluster=cpu:1 --csv named.mlir", "an input"),
+        ("plan named.mlir -o out --trace ./out", "another output"),
+    ] {
+        let transcript = check_in(&folder, line);
+        assert!(
+            transcript.starts_with("status 2") && transcript.contains(&format!("it is also {role}")),
+            "{transcript}"
+        );
+    }
+    assert!(
+        fs::read_dir(folder.path()).unwrap().all(|file| fs::read_to_string(file.unwrap().path()).unwrap() == NAMED)
+    );
+}
+
+#[test]
+fn names_cannot_steer_the_terminal() {
+    let transcript = check_stdin("run - --named-outputs", NAMED.replace("'sum'", r"\1B[2J"));
+    assert!(transcript.contains("result[\u{fffd}[2J]: tensor"), "{transcript}");
+}

@@ -27,6 +27,7 @@ mod solve;
 mod state;
 mod strategies;
 mod sweep;
+mod tidy;
 mod traces;
 mod trends;
 mod weights;
