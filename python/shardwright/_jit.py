@@ -159,6 +159,20 @@ def _own_cluster(devices: Sequence[Any]) -> str:
     return f"{chip}:{max(len(devices) // (2 if chip in _TWO_DEVICES else 1), 1)}"
 
 
+def _inline_manual_computation(block: Any) -> None:
+    """For one device, XLA skips the pass that would remove it, and then cannot compile it."""
+    manual = next(op for op in block.operations if op.operation.name == "sdy.manual_computation")
+    body = manual.regions[0].blocks[0]
+    for tile, whole in zip(body.arguments, manual.operands, strict=True):
+        tile.replace_all_uses_with(whole)
+    *ops, end = body.operations
+    for op in ops:
+        op.move_before(manual)
+    for whole, tile in zip(manual.results, end.operands, strict=True):
+        whole.replace_all_uses_with(tile)
+    manual.erase()
+
+
 @functools.cache
 def _primitive() -> Any:
     from jax.extend.core import Primitive
@@ -174,6 +188,8 @@ def _primitive() -> Any:
         for ports in ("arg_attrs", "res_attrs"):
             if ports in main.attributes:
                 del main.attributes[ports]
+        if call.plan["devices"] == 1:
+            _inline_manual_computation(main.entry_block)
         name = mlir.merge_mlir_modules(outer.module, "partitioned", module, outer.symbol_table)
         return func.CallOp(results, ir.FlatSymbolRefAttr.get(name), operands).results
 

@@ -73,6 +73,13 @@ def test_a_donated_argument_is_given_up():
     assert double(once).sum() == 256 and once.is_deleted()
 
 
+def test_a_plan_for_one_device_runs():
+    x, mesh = np.arange(8.0, dtype=np.float32), jax.sharding.Mesh(jax.devices()[:1], ("a",))
+    np.testing.assert_array_equal(shardwright.jit(lambda x: (x, x + 1), cluster="cpu:1")(x), (x, x + 1))
+    total = jax.shard_map(lambda x: jax.lax.psum(x, "a") + 1, mesh=mesh, in_specs=P("a"), out_specs=P())
+    np.testing.assert_array_equal(shardwright.jit(total, cluster="cpu:1")(x), x + 1)
+
+
 def test_the_functions_own_mesh_and_constraints_hold():
     mesh = jax.sharding.Mesh(np.array(jax.devices()[::-1]).reshape(2, 4), ("a", "b"), (AxisType.Auto,) * 2)
 
