@@ -38,7 +38,7 @@ pub enum Backend {
     TpuSim,
     /// The exported program, compiled by XLA for the devices that JAX has
     Xla,
-    /// Generated kernels on NVIDIA GPUs. It has not been run on one
+    /// Generated kernels on NVIDIA GPUs
     Cuda,
 }
 
@@ -60,7 +60,7 @@ pub struct RunOptions {
     pub backend: Backend,
     /// How many steps a run has, each on the state that the one before it left. By default, one.
     pub steps: Option<NonZeroUsize>,
-    /// How many more runs to time, after the one that gives the outputs.
+    /// How many more runs to time, after a first one. The last gives the outputs.
     pub time: usize,
     /// Whether to give the time of each kernel in the last run.
     pub profile: bool,
@@ -188,7 +188,7 @@ fn execute(program: &Program, inputs: Inputs, run: &RunOptions, options: &Option
         let outputs = match (&native, &executable) {
             (Some(native), _) => return native.run(inputs).map(|it| (it.outputs, it.seconds)),
             (_, Some(executable)) => executable.run(inputs),
-            _ if let Some(gpus) = &gpus => gpus.run(inputs),
+            _ if let Some(gpus) = &gpus => return gpus.run(inputs).map(|it| (it.outputs, it.seconds)),
             _ => eval::evaluate(&module, inputs),
         };
         Ok((outputs?, start.elapsed().as_secs_f64()))
@@ -202,11 +202,13 @@ fn execute(program: &Program, inputs: Inputs, run: &RunOptions, options: &Option
         }
         Ok((outputs, seconds))
     };
-    let (outputs, first_seconds) = timed_run()?;
     let mut times = (0..run.time).map(|_| Ok(timed_run()?.1)).collect::<Result<Vec<f64>, Cause>>()?;
+    let (outputs, last_seconds) = timed_run()?;
+    // The first run only warms up.
+    times.first_mut().into_iter().for_each(|first| *first = last_seconds);
     times.sort_by(f64::total_cmp);
     let run_seconds = match times.len() {
-        0 => first_seconds,
+        0 => last_seconds,
         count => f64::midpoint(times[(count - 1) / 2], times[count / 2]),
     };
     let random_seed = seed.filter(|_| !inputs.is_empty());

@@ -11,6 +11,7 @@
 #include <cstring>
 #include <deque>
 #include <fstream>
+#include <functional>
 #include <map>
 #include <string>
 #include <vector>
@@ -33,12 +34,18 @@ bool is_on(intptr_t context, const void* start, size_t bytes) {
   return owner == context && (const char*)start + bytes <= end;
 }
 
+// Work is done at once, unless a graph is being recorded.
+using Graph = vector<std::function<int()>>;
+Graph* recording;
+
+int queue(std::function<int()> work) { return recording ? (recording->push_back(work), 0) : work(); }
+
 int copy(bool is_valid, void* to, const void* from, size_t bytes) {
-  return is_valid ? (memcpy(to, from, bytes), 0) : INVALID;
+  return is_valid ? queue([=] { return memcpy(to, from, bytes), 0; }) : INVALID;
 }
 
 // The threads of a block that has barriers are coroutines.
-struct Function { void* library; void (*entry)(void**); intptr_t context; };
+struct Function { void* library; void (*entry)(void**); int parameters; intptr_t context; };
 struct Thread { ucontext_t context; bool is_done; char stack[1 << 18]; };
 ucontext_t scheduler;
 Thread threads[256], *running;
@@ -57,6 +64,7 @@ void begin(Thread& thread) {
 
 enum Type { I32, I64, F16, BF16, F32, F64, U8 };
 const size_t WIDTHS[] = {4, 8, 2, 2, 4, 8, 1};
+int math_mode;
 const std::map<int, Type> BLAS_TYPES{{0, F32}, {1, F64}, {2, F16}, {14, BF16}};
 const std::map<int, Type> NCCL_TYPES{{1, U8}, {2, I32}, {4, I64}, {6, F16}, {7, F32}, {8, F64}, {9, BF16}};
 
@@ -118,7 +126,21 @@ int cuDevicePrimaryCtxRetain(intptr_t* context, int device) { return *context = 
 int cuDevicePrimaryCtxRelease_v2() { return 0; }
 int cuCtxGetCurrent(intptr_t* context) { return *context = current, 0; }
 int cuCtxSetCurrent(intptr_t context) { return current = context, 0; }
-int cuStreamSynchronize() { return 0; }
+int cuCtxSynchronize() { return recording ? INVALID : 0; }
+int cuStreamCreate(intptr_t* stream) { return *stream = 16 * current, 0; }
+int cuStreamDestroy_v2() { return 0; }
+int cuStreamSynchronize() { return recording ? INVALID : 0; }
+
+int cuStreamBeginCapture_v2(void* stream) { return stream ? (recording = new Graph, 0) : INVALID; }
+int cuStreamEndCapture(void*, Graph** graph) { return *graph = recording, recording = nullptr, 0; }
+int cuGraphInstantiateWithFlags(Graph** executable, Graph* graph) { return *executable = graph, 0; }
+int cuGraphExecDestroy() { return 0; }
+int cuGraphDestroy(Graph* graph) { return delete graph, 0; }
+int cuGraphLaunch(Graph* graph) {
+  for (auto& work : *graph)
+    if (work()) return INVALID;
+  return 0;
+}
 
 int cuMemAlloc_v2(char** start, size_t bytes) {
   *start = (char*)aligned_alloc(256, (bytes + 255) / 256 * 256);
@@ -128,14 +150,14 @@ int cuMemAlloc_v2(char** start, size_t bytes) {
   return 0;
 }
 int cuMemFree_v2(char* start) { return free(start), !allocations.erase(start); }
-int cuMemcpyHtoD_v2(void* to, void* from, size_t bytes) { return copy(is_on(current, to, bytes), to, from, bytes); }
-int cuMemcpyDtoH_v2(void* to, void* from, size_t bytes) { return copy(is_on(current, from, bytes), to, from, bytes); }
+int cuMemcpyHtoDAsync_v2(void* to, void* from, size_t bytes) { return copy(is_on(current, to, bytes), to, from, bytes); }
+int cuMemcpyDtoHAsync_v2(void* to, void* from, size_t bytes) { return copy(is_on(current, from, bytes), to, from, bytes); }
 int cuMemcpyDtoDAsync_v2(char* to, char* from, size_t bytes) {
   const bool is_apart = to + bytes <= from || from + bytes <= to;
   return copy(is_apart && is_on(current, to, bytes) && is_on(current, from, bytes), to, from, bytes);
 }
 int cuMemsetD8Async(void* to, unsigned char value, size_t bytes) {
-  return is_on(current, to, bytes) ? (memset(to, value, bytes), 0) : INVALID;
+  return is_on(current, to, bytes) ? queue([=] { return memset(to, value, bytes), 0; }) : INVALID;
 }
 
 int cuModuleLoadData(void** module, const char* image) {
@@ -145,8 +167,8 @@ int cuModuleLoadData(void** module, const char* image) {
   if (access((path + ".so").c_str(), F_OK)) {
     std::ofstream file(path + ".cpp");
     file << "#include \"" THREADS_HEADER "\"\n" << source;
-    for (int n = 0; source.find("void kernel" + std::to_string(n) + "(") != string::npos; n++)
-      file << "extern \"C\" void call_kernel" << n << "(void** all) { call(kernel" << n << ", all); }\n";
+    for (size_t at = 0; (at = source.find("void kernel", at)) != string::npos; at++)
+      file << "EXPORT(" << source.substr(at + 5, source.find('(', at) - at - 5) << ")\n";
     file.close();
     if (system(("c++ -w -shared -fPIC -ffp-contract=off '" + path + ".cpp' -o '" + path + ".so'").c_str())) return INVALID;
   }
@@ -155,17 +177,18 @@ int cuModuleLoadData(void** module, const char* image) {
 }
 int cuModuleUnload() { return 0; }
 int cuModuleGetFunction(Function** function, void* module, const char* name) {
-  *function = new Function{module, module ? (void (*)(void**))dlsym(module, (string("call_") + name).c_str()) : 0, current};
-  return module && !(*function)->entry;
+  if (!module) return *function = new Function{nullptr, nullptr, 0, current}, 0;
+  auto entry = (void (*)(void**))dlsym(module, (string("call_") + name).c_str());
+  if (!entry) return INVALID;
+  return *function = new Function{module, entry, *(int*)dlsym(module, (string("count_") + name).c_str()), current}, 0;
 }
 
-int cuLaunchKernel(Function* function, unsigned blocks, unsigned, unsigned, unsigned size, unsigned, unsigned, unsigned,
-                   void*, void** given) {
-  if (blocks == 0 || size == 0 || size > std::size(threads) || function->context != current) return INVALID;
-  if (!function->library) return 0;
+static int run_kernel(Function* function, unsigned blocks, unsigned size, vector<uint64_t> values) {
+  vector<void*> given;
+  for (auto& value : values) given.push_back(&value);
   auto &block = *(unsigned*)dlsym(function->library, "blockIdx"), &lane = *(unsigned*)dlsym(function->library, "threadIdx");
   *(void (**)())dlsym(function->library, "__syncthreads") = barrier;
-  entry = function->entry, arguments = given;
+  entry = function->entry, arguments = given.data();
   auto resume = [&] { running = &threads[lane], swapcontext(&scheduler, &running->context); };
   // Backwards, to show up a kernel that relies on the order of its threads.
   for (block = blocks; block--;) {
@@ -181,30 +204,45 @@ int cuLaunchKernel(Function* function, unsigned blocks, unsigned, unsigned, unsi
   return 0;
 }
 
+int cuLaunchKernel(Function* function, unsigned blocks, unsigned, unsigned, unsigned size, unsigned, unsigned, unsigned,
+                   void*, void** given) {
+  if (blocks == 0 || size == 0 || size > std::size(threads) || function->context != current) return INVALID;
+  if (!function->library) return 0;
+  // Pointers, and then two integers.
+  vector<uint64_t> values(function->parameters);
+  for (size_t at = 0; at < values.size(); at++) memcpy(&values[at], given[at], at + 2 < values.size() ? 8 : 4);
+  return queue([=] { return run_kernel(function, blocks, size, values); });
+}
+
 int cublasCreate_v2(intptr_t* handle) { return *handle = current, 0; }
 int cublasSetStream_v2() { return 0; }
+int cublasSetMathMode(intptr_t, int mode) { return math_mode = mode, 0; }
+int cublasSetWorkspace_v2(intptr_t handle, void* start, size_t bytes) { return !is_on(handle, start, bytes); }
 int cublasDestroy_v2() { return 0; }
 int cublasGemmStridedBatchedEx(intptr_t handle, int transpose_a, int transpose_b, int m, int n, int k, void* alpha,
                                void* a, int a_type, int lda, int64_t a_stride, void* b, int b_type, int ldb,
                                int64_t b_stride, void* beta, void* c, int c_type, int ldc, int64_t c_stride, int batch,
                                int compute) {
-  const int COMPUTE_64F = 70, INVALID_VALUE = 7;
+  const int COMPUTE_64F = 70, WIDE_REDUCTIONS = 16, INVALID_VALUE = 7;
   const Type input = BLAS_TYPES.at(a_type), scalar = compute == COMPUTE_64F ? F64 : F32;
   if (handle != current || a_type != b_type || (input == F64) != (scalar == F64) || load(scalar, beta, 0) != 0 ||
-      lda < (transpose_a ? k : m) || ldb < (transpose_b ? n : k) || ldc < m)
+      lda < (transpose_a ? k : m) || ldb < (transpose_b ? n : k) || ldc < m || math_mode != WIDE_REDUCTIONS)
     return INVALID_VALUE;
-  for (int64_t at = 0; at < batch; at++)
-    for (int64_t column = 0; column < n; column++)
-      for (int64_t row = 0; row < m; row++) {
-        double total = 0;
-        for (int64_t d = 0; d < k; d++)
-          total += load(input, a, at * a_stride + (transpose_a ? d + row * lda : row + d * lda)) *
-                   load(input, b, at * b_stride + (transpose_b ? column + d * ldb : d + column * ldb));
-        store(BLAS_TYPES.at(c_type), c, at * c_stride + row + column * ldc, load(scalar, alpha, 0) * total);
-      }
-  return 0;
+  return queue([=, scale = load(scalar, alpha, 0)] {
+    for (int64_t at = 0; at < batch; at++)
+      for (int64_t column = 0; column < n; column++)
+        for (int64_t row = 0; row < m; row++) {
+          double total = 0;
+          for (int64_t d = 0; d < k; d++)
+            total += load(input, a, at * a_stride + (transpose_a ? d + row * lda : row + d * lda)) *
+                     load(input, b, at * b_stride + (transpose_b ? column + d * ldb : d + column * ldb));
+          store(BLAS_TYPES.at(c_type), c, at * c_stride + row + column * ldc, scale * total);
+        }
+    return 0;
+  });
 }
 
+const char* ncclGetErrorString() { return "invalid usage"; }
 int ncclCommInitAll(Rank** ranks, int count, const int* gpus) {
   auto all = new vector<Rank*>;
   for (int at = 0; at < count; at++) all->push_back(ranks[at] = new Rank{all, at, gpus[at] + 1, {}});

@@ -33,6 +33,7 @@ def cases() -> Iterator[Case]:
     yield "conversions", conversions, [every_half, *(edge_pairs(dtype)[0] for dtype in FLOATS + INTEGERS)]
     yield "moves", moves, [whole(6, 5, 4), np.array([4, -1, 0, 9, 4], np.int32)]
     yield "reductions", reductions, [whole(3, 70, 300), whole(2, 9, 8, 3)]
+    yield "convolutions", convolutions, [whole(2, 6, 7, 4), whole(3, 2, 4, 5)]
     yield "products", products, [whole(2, 3, 4), whole(2, 4, 5), whole(4, 6, 7, 4), whole(3, 2, 2, 6)]
     mesh = Mesh(np.array(jax.devices()).reshape(2, 2), ("x", "y"))
     sharded = jax.shard_map(collectives, mesh=mesh, in_specs=P(("x", "y")), out_specs=P(("x", "y")), check_vma=False)
@@ -102,6 +103,20 @@ def products(a: Any, b: Any, image: Any, kernel: Any) -> Any:
     forms = [jnp.einsum(form, a, b) for form in ("bij,bjk->kib", "bij,cjk->bcik", "bij,bjk->ik", "bij,bjk->bjik")]
     value, pull_back = jax.vjp(convolve, image, kernel)
     return typed, forms, a[0].T @ a[1], a[0] @ b[0, :, 0], value, pull_back(value)
+
+
+def convolutions(image: Any, kernel: Any) -> Any:
+    def with_gradients(layouts: tuple[str, str, str], kernel: Any, *window: Any) -> Any:
+        def convolve(image: Any, kernel: Any) -> Any:
+            return lax.conv_general_dilated(image, kernel, *window, dimension_numbers=layouts)
+
+        laid_out = jnp.einsum(f"NHWC->{layouts[0]}", image), jnp.einsum(f"HWIO->{layouts[1]}", kernel)
+        value, pull_back = jax.vjp(convolve, *lax.optimization_barrier(laid_out))
+        return value, pull_back(value)
+
+    windows = [(kernel, (2, 1), [(1, 2), (0, 1)], (1, 2), (1, 2)), (kernel[:1, :1], (1, 1), "VALID")]
+    layouts = [("NHWC", "HWIO", "NHWC"), ("NCHW", "OIHW", "NCHW"), ("CNWH", "HOWI", "HWCN")]
+    return [with_gradients(layout, *window) for layout in layouts for window in windows]
 
 
 def collectives(x: Any) -> Any:

@@ -32,3 +32,11 @@ template <class... Parameters> void call(void (*kernel)(Parameters...), void** a
   // Braces evaluate in order.
   Call{kernel, *(Parameters*)*arguments++...};
 }
+
+template <class... Parameters> int count(void (*)(Parameters...)) { return sizeof...(Parameters); }
+
+#define EXPORT(kernel) \
+  extern "C" { \
+  void call_##kernel(void** arguments) { call(kernel, arguments); } \
+  int count_##kernel = count(kernel); \
+  }

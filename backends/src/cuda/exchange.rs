@@ -72,6 +72,11 @@ impl Leg {
         ranks.clone().flat_map(|from| ranks.clone().map(move |to| message(from, to))).collect()
     }
 
+    /// Those that pack and unpack.
+    pub fn computations(&self) -> impl Iterator<Item = &Computation> {
+        self.pack.iter().chain(&self.unpack)
+    }
+
     /// Whether it is a sum that NCCL can form.
     pub fn is_plain_sum(&self) -> bool {
         const SUM: Combiner = Combiner::Binary(BinaryOp::Add);

@@ -1,30 +1,49 @@
 //! Plays a lowered plan on the GPUs. The reference evaluator cuts the inputs into tiles and joins the outputs.
 
 use std::collections::hash_map::Entry;
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Instant;
 
 use rustc_hash::FxHashMap;
 use shardwright_graph::eval::{
     Backend, Devices, EvalError, PerDevice, Tensor, check_memory, evaluate_on, running_groups,
 };
 use shardwright_graph::{Collective, CollectiveKind, Located, Module, Origin, Type};
-use shardwright_simulator::{Addresses, Computation, Control, ExchangeId, HOST_ADDRESSES, Launch, Sequencer};
+use shardwright_simulator::{Addresses, Computation, Control, ExchangeId, HOST_ADDRESSES, Launch, Sequencer, Step};
 
 use super::exchange::{Leg, Message};
-use super::gpu::{self, Device};
-use super::nccl::{self, Communicators};
+use super::gpu::{self, Device, Recording};
+use super::nccl::{Communicators, Nccl};
 use super::routine::{ALIGNMENT, bytes};
 use super::{CudaError, Lowered};
+use crate::cpu::Outcome;
+
+/// A recording has a node for each launch on each device, with its loops unrolled.
+const MOST_RECORDED: u64 = 100_000;
 
 /// A plan whose kernels are compiled and whose memory is allocated.
 pub struct Executable<'a> {
     module: &'a Module,
     lowered: Lowered,
-    /// Those of each group of positions that has exchanged something. Holding the lock also reserves the memory.
-    communicators: Mutex<FxHashMap<Vec<usize>, Communicators>>,
+    /// Holding the lock also reserves the memory.
+    state: Mutex<State>,
     /// By position. Each has its buffers, then those that the plan leaves on the host, and then its boxes.
     devices: Vec<Device>,
     has_nccl: bool,
+    /// Whether a run is the same calls on one stream every time.
+    is_recordable: bool,
+}
+
+/// What one run leaves for the next.
+#[derive(Default)]
+struct State {
+    /// Those of each group of positions that has exchanged something.
+    communicators: FxHashMap<Vec<usize>, Communicators>,
+    /// Whether a run has ended, so that the constants are in place.
+    has_run: bool,
+    recording: Option<Recording>,
+    /// The time of the last run.
+    seconds: f64,
 }
 
 impl<'a> Executable<'a> {
@@ -35,19 +54,26 @@ impl<'a> Executable<'a> {
         let used = if gpu::count_gpus()? >= count { count } else { 1 };
         let has_nccl = used > 1 && !lowered.exchanges.is_empty();
         if has_nccl {
-            nccl::check_present()?;
+            Nccl::get()?;
         }
         let gpus = gpu::load(&lowered, used)?;
         let boxes = lowered.exchanges.values().map(|legs| legs.iter().flat_map(|leg| leg.boxes(has_nccl)).sum());
         let bytes = boxes_start(&lowered) + boxes.max().unwrap_or(0);
         let device = |at: usize| Device::new(gpus[at % used].clone(), bytes, [at, module.mesh.device_id(at)]);
         let devices = (0..count).map(device).collect::<Result<_, _>>()?;
-        Ok(Self { module, lowered, communicators: Mutex::default(), devices, has_nccl })
+        let launches = queued_launches(&lowered, &lowered.program.steps).filter(|_| used == 1);
+        let is_recordable = launches.is_some_and(|each| each.saturating_mul(count as u64) <= MOST_RECORDED);
+        Ok(Self { module, lowered, state: Mutex::default(), devices, has_nccl, is_recordable })
     }
 
-    /// The whole outputs for whole `inputs`.
-    pub fn run(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>, Located<EvalError>> {
-        evaluate_on(self, self.module, inputs)
+    /// Runs one step on whole `inputs`.
+    pub fn run(&self, inputs: &[Tensor]) -> Result<Outcome, Located<EvalError>> {
+        let outputs = evaluate_on(self, self.module, inputs)?;
+        Ok(Outcome { outputs, seconds: self.state().seconds })
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -58,8 +84,7 @@ impl Backend for Executable<'_> {
         host: &dyn Devices,
         inputs: &dyn Fn() -> PerDevice,
     ) -> Option<Result<PerDevice, Located<EvalError>>> {
-        let communicators = &mut self.communicators.lock().unwrap_or_else(PoisonError::into_inner);
-        Some(Player { executable: self, host, communicators }.call(&inputs()))
+        Some(Player { executable: self, host, state: &mut self.state() }.call(&inputs()))
     }
 }
 
@@ -73,23 +98,53 @@ fn boxes_start(lowered: &Lowered) -> u64 {
     (lowered.program.memory_bytes + lowered.program.host_bytes).next_multiple_of(ALIGNMENT)
 }
 
+/// How many launches `steps` make, unless the host has to wait for one of them.
+fn queued_launches(lowered: &Lowered, steps: &[Step]) -> Option<u64> {
+    let is_on_gpu = |computation: &Computation| matches!(lowered.routines.get(computation), Some(Some(_)));
+    let is_queued = |launch: &Launch| match lowered.exchanges.get(&launch.kernel) {
+        Some(legs) => legs.iter().flat_map(Leg::computations).all(is_on_gpu),
+        None => lowered.program.kernels[launch.kernel].computation.iter().all(is_on_gpu),
+    };
+    steps.iter().try_fold(0_u64, |total, step| {
+        total.checked_add(match step {
+            Step::Run(launch) => is_queued(launch).then_some(1)?,
+            Step::Start(id) => is_queued(&lowered.program.exchanges[*id].launch).then_some(1)?,
+            Step::Await(_) => 0,
+            Step::Repeat(trips, body) => queued_launches(lowered, body)?.checked_mul(*trips)?,
+            Step::Control(_) => return None,
+        })
+    })
+}
+
 /// One run. Devices are numbered as `host` lists them.
 struct Player<'a> {
     executable: &'a Executable<'a>,
     host: &'a dyn Devices,
-    communicators: &'a mut FxHashMap<Vec<usize>, Communicators>,
+    state: &'a mut State,
 }
 
 impl<'a> Player<'a> {
     fn call(&mut self, arguments: &[Vec<Tensor>]) -> Result<PerDevice, Located<EvalError>> {
         let Lowered { program, results, .. } = &self.executable.lowered;
         let (all, unplaced) = (Vec::from_iter(0..arguments.len()), |cause| Origin::default().error(cause));
-        for &(address, ty, ref literal) in &program.constants {
+        for &(address, ty, ref literal) in program.constants.iter().filter(|_| !self.state.has_run) {
             let constant = check_memory(ty).and_then(|()| Tensor::from_literal(literal, ty)).map_err(unplaced)?;
             self.write(&[address], &vec![vec![constant]; all.len()], &all).map_err(unplaced)?;
         }
         self.write(&program.arguments, arguments, &all).map_err(unplaced)?;
-        self.play(&program.steps, &all)?;
+        let (Executable { devices, is_recordable, .. }, failed) =
+            (self.executable, |it: CudaError| unplaced(it.into()));
+        // Recording costs more than it saves in a single run.
+        if *is_recordable && self.state.has_run && self.state.recording.is_none() {
+            self.state.recording = devices[0].gpu.record(|| self.play(&program.steps, &all)).map_err(failed)??;
+        }
+        let start = Instant::now();
+        match &self.state.recording {
+            Some(recording) => recording.start().map_err(failed)?,
+            None => self.play(&program.steps, &all)?,
+        }
+        devices.iter().try_for_each(|device| device.gpu.wait()).map_err(failed)?;
+        (self.state.seconds, self.state.has_run) = (start.elapsed().as_secs_f64(), true);
         self.read(&program.results, results, &all).map_err(unplaced)
     }
 
@@ -189,7 +244,7 @@ impl<'a> Player<'a> {
                 members[ranks[1]].copy(to + offsets[1], (members[ranks[0]], from + offsets[0]), bytes(leg.message))
             });
         }
-        let communicators = match self.communicators.entry(positions) {
+        let communicators = match self.state.communicators.entry(positions) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(entry) => entry.insert(Communicators::new(&members)?),
         };

@@ -1,6 +1,6 @@
 //! The calls to the driver, NVRTC and cuBLAS.
 //!
-//! All work of a GPU goes to its default stream, so it is done in order.
+//! All work of a GPU goes to one stream, so it is done in order.
 
 #![expect(unsafe_code, reason = "CUDA's libraries take raw addresses")]
 
@@ -8,28 +8,49 @@ use std::ffi::{CString, c_void};
 use std::ops::Range;
 use std::sync::Arc;
 
-use cudarc::cublas::sys::{cublasComputeType_t, cublasGemmAlgo_t, cublasOperation_t, cudaDataType};
+use cudarc::cublas::sys::{cublasComputeType_t, cublasGemmAlgo_t, cublasMath_t, cublasOperation_t, cudaDataType};
 use cudarc::cublas::{self, CudaBlas};
-use cudarc::driver::sys::CUresult;
-use cudarc::driver::{self, CudaContext, CudaFunction, CudaStream, DriverError, LaunchConfig, PushKernelArg};
+use cudarc::driver::sys::{CUgraphInstantiate_flags, CUresult, CUstreamCaptureMode};
+use cudarc::driver::{
+    self, CudaContext, CudaFunction, CudaGraph, CudaStream, DriverError, LaunchConfig, PushKernelArg,
+};
 use cudarc::nvrtc::{self, Ptx};
+use rayon::prelude::*;
 use shardwright_graph::ElementType;
 
 use super::gemm::{Gemm, Matrix};
 use super::routine::{Kernels, Place, Stage};
 use super::{CudaError, Lowered};
 
+/// What cuBLAS's manual recommends for Hopper. Without a workspace of its own, it allocates within each graph.
+const WORKSPACE_BYTES: u64 = 32 << 20;
+/// Fewer kernels are not worth another start of NVRTC.
+const FEWEST_KERNELS: usize = 8;
+
 /// A GPU with a program's kernels.
 pub(super) struct Gpu {
     pub stream: Arc<CudaStream>,
     functions: Vec<CudaFunction>,
-    blas: Option<CudaBlas>,
+    /// A handle, and its workspace.
+    blas: Option<(CudaBlas, Allocation)>,
 }
+
+/// Memory on the GPU of a stream.
+struct Allocation {
+    stream: Arc<CudaStream>,
+    base: u64,
+}
+
+/// Calls on a stream, which can be repeated with one.
+pub(super) struct Recording(CudaGraph);
+
+// SAFETY: a graph may be used from any thread, one at a time.
+unsafe impl Send for Recording {}
 
 /// A device of the mesh: one allocation on a GPU. Its addresses count from the start of that.
 pub(super) struct Device {
     pub gpu: Arc<Gpu>,
-    base: u64,
+    memory: Allocation,
     bytes: u64,
     /// Its position and its id.
     identity: [i32; 2],
@@ -71,23 +92,41 @@ pub(super) fn load(lowered: &Lowered, count: usize) -> Result<Vec<Arc<Gpu>>, Cud
     let has_products = lowered.products() > 0;
     // SAFETY: these only load NVIDIA's libraries.
     if !unsafe { nvrtc::sys::is_culib_present() } {
-        return Err(CudaError::NoLibrary("NVRTC (libnvrtc.so.12)"));
+        return Err(CudaError::NoLibrary("NVRTC (libnvrtc.so.13 or .12)"));
     } else if has_products && !unsafe { cublas::sys::is_culib_present() } {
-        return Err(CudaError::NoLibrary("cuBLAS (libcublas.so.12)"));
+        return Err(CudaError::NoLibrary("cuBLAS (libcublas.so.13 or .12)"));
     }
-    let (source, mut compiled) = (lowered.to_string(), (None, Vec::new()));
+    // Kernel `n` is in piece `n % pieces`.
+    let kernels = lowered.kernels.count();
+    let (pieces, mut compiled) =
+        (kernels.div_ceil(FEWEST_KERNELS).min(rayon::current_num_threads()), (None, Vec::new()));
     let open = |ordinal| {
         let context = CudaContext::new(ordinal)?;
-        let (capability, stream) = (context.compute_capability()?, context.default_stream());
+        // The default stream cannot be recorded.
+        let (capability, stream) = (context.compute_capability()?, context.new_stream()?);
         if compiled.0 != Some(capability) {
-            compiled = (Some(capability), compile(&source, capability)?);
+            let piece = |first| compile(&lowered.kernels.source((first..kernels).step_by(pieces)), capability);
+            compiled = (Some(capability), (0..pieces).into_par_iter().map(piece).collect::<Result<_, _>>()?);
         }
-        let module = context.load_module(Ptx::from_binary(compiled.1.clone()))?;
-        let functions = (0..lowered.kernels.count()).map(|number| module.load_function(&Kernels::name(number)));
-        let blas = has_products.then(|| CudaBlas::new(stream.clone())).transpose()?;
+        let modules = compiled.1.iter().map(|cubin| context.load_module(Ptx::from_binary(cubin.clone())));
+        let modules: Vec<_> = modules.collect::<Result<_, _>>()?;
+        let functions = (0..kernels).map(|number| modules[number % pieces].load_function(&Kernels::name(number)));
+        let blas = has_products.then(|| open_blas(&stream)).transpose()?;
         Ok(Arc::new(Gpu { stream, functions: functions.collect::<Result<_, _>>()?, blas }))
     };
     (0..count).map(open).collect()
+}
+
+fn open_blas(stream: &Arc<CudaStream>) -> Result<(CudaBlas, Allocation), CudaError> {
+    let (blas, workspace) = (CudaBlas::new(stream.clone())?, Allocation::new(stream, WORKSPACE_BYTES)?);
+    // By default, the parts of a split sum may be added in the result's narrow type.
+    let mode = cublasMath_t::CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION;
+    // SAFETY: the workspace has that size, and outlives the handle.
+    unsafe {
+        cublas::sys::cublasSetMathMode(*blas.handle(), mode).result()?;
+        cublas::sys::cublasSetWorkspace_v2(*blas.handle(), workspace.base as _, WORKSPACE_BYTES as usize).result()?;
+    }
+    Ok((blas, workspace))
 }
 
 /// Machine code for GPUs of a compute capability. Unlike PTX, it also loads where the driver is older than NVRTC.
@@ -115,31 +154,59 @@ fn compile(source: &str, (major, minor): (i32, i32)) -> Result<Vec<u8>, CudaErro
     }
 }
 
+impl Gpu {
+    /// Waits for all earlier work.
+    pub fn wait(&self) -> Result<(), CudaError> {
+        Ok(self.stream.synchronize()?)
+    }
+
+    /// Records what `queue` puts on the stream, which is not run. It must not wait.
+    pub fn record<E>(&self, queue: impl FnOnce() -> Result<(), E>) -> Result<Result<Option<Recording>, E>, CudaError> {
+        self.stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED)?;
+        let (queued, graph) = (queue(), self.stream.end_capture(CUgraphInstantiate_flags(0)));
+        Ok(if let Err(error) = queued { Err(error) } else { Ok(graph?.map(Recording)) })
+    }
+}
+
+impl Recording {
+    pub fn start(&self) -> Result<(), CudaError> {
+        Ok(self.0.launch()?)
+    }
+}
+
+impl Allocation {
+    fn new(stream: &Arc<CudaStream>, bytes: u64) -> Result<Self, DriverError> {
+        stream.context().bind_to_thread()?;
+        // SAFETY: each buffer is written before it is read.
+        Ok(Self { stream: stream.clone(), base: unsafe { driver::result::malloc_sync(bytes.max(1) as usize) }? })
+    }
+}
+
 impl Device {
     pub fn new(gpu: Arc<Gpu>, bytes: u64, [position, id]: [usize; 2]) -> Result<Self, CudaError> {
-        let context = gpu.stream.context();
-        context.bind_to_thread()?;
-        // SAFETY: the program writes each buffer before it reads it.
-        let base = unsafe { driver::result::malloc_sync(bytes.max(1) as usize) }.map_err(|error| match error.0 {
+        let memory = Allocation::new(&gpu.stream, bytes).map_err(|error| match error.0 {
             CUresult::CUDA_ERROR_OUT_OF_MEMORY => {
-                CudaError::OutOfMemory { gpu: context.ordinal(), device: position, bytes }
+                CudaError::OutOfMemory { gpu: gpu.stream.context().ordinal(), device: position, bytes }
             }
             _ => error.into(),
         })?;
-        Ok(Self { gpu, base, bytes, identity: [position as i32, id as i32] })
+        Ok(Self { gpu, memory, bytes, identity: [position as i32, id as i32] })
     }
 
     /// Makes its GPU the current one, and gives the address there of some of its bytes.
     pub fn pointer(&self, bytes: Range<u64>) -> Result<u64, CudaError> {
         assert!(bytes.end <= self.bytes, "the schedule keeps buffers within the device's memory");
         self.gpu.stream.context().bind_to_thread()?;
-        Ok(self.base + bytes.start)
+        Ok(self.memory.base + bytes.start)
     }
 
     pub fn write(&self, address: u64, data: &[u8]) -> Result<(), CudaError> {
         let to = self.pointer(address..address + data.len() as u64)?;
-        // SAFETY: the bytes are this device's, and the call returns when it is done with `data`.
-        Ok(if data.is_empty() { Ok(()) } else { unsafe { driver::result::memcpy_htod_sync(to, data) } }?)
+        if !data.is_empty() {
+            // SAFETY: the bytes are this device's, and `data` is kept until the copy is done.
+            unsafe { driver::result::memcpy_htod_async(to, data, self.gpu.stream.cu_stream()) }?;
+        }
+        self.gpu.wait()
     }
 
     /// Waits for all earlier work.
@@ -147,15 +214,18 @@ impl Device {
         let (from, mut data) = (self.pointer(address..address + bytes)?, vec![0; bytes as usize]);
         if bytes > 0 {
             // SAFETY: as for a write.
-            unsafe { driver::result::memcpy_dtoh_sync(&mut data, from) }?;
+            unsafe { driver::result::memcpy_dtoh_async(&mut data, from, self.gpu.stream.cu_stream()) }?;
         }
-        Ok(data)
+        self.gpu.wait().map(|()| data)
     }
 
     pub fn clear(&self, address: u64, bytes: u64) -> Result<(), CudaError> {
         let to = self.pointer(address..address + bytes)?;
-        // SAFETY: the bytes are this device's.
-        Ok(unsafe { driver::result::memset_d8_async(to, 0, bytes as usize, self.gpu.stream.cu_stream()) }?)
+        if bytes > 0 {
+            // SAFETY: the bytes are this device's.
+            unsafe { driver::result::memset_d8_async(to, 0, bytes as usize, self.gpu.stream.cu_stream()) }?;
+        }
+        Ok(())
     }
 
     /// Copies from a device on the same GPU.
@@ -193,7 +263,7 @@ impl Device {
     }
 
     fn multiply(&self, gemm: &Gemm, [first, second, result]: [u64; 3]) -> Result<(), CudaError> {
-        let blas = self.gpu.blas.as_ref().expect("a program with products has a handle");
+        let (blas, _) = self.gpu.blas.as_ref().expect("a program with products has a handle");
         let [input, output] = gemm.elements.map(|element| match element {
             ElementType::BF16 => cudaDataType::CUDA_R_16BF,
             ElementType::F16 => cudaDataType::CUDA_R_16F,
@@ -241,11 +311,11 @@ impl Device {
     }
 }
 
-impl Drop for Device {
+impl Drop for Allocation {
     fn drop(&mut self) {
         // After a fault the GPU refuses every call, and the process's end frees its memory.
-        if self.gpu.stream.synchronize().is_ok() {
-            // SAFETY: the allocation is this device's, and no work is left that uses it.
+        if self.stream.synchronize().is_ok() {
+            // SAFETY: no work is left that uses the memory.
             _ = unsafe { driver::result::free_sync(self.base) };
         }
     }

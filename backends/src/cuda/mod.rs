@@ -1,7 +1,7 @@
 //! Runs a plan on NVIDIA GPUs: fusion groups as CUDA C that NVRTC compiles, products by cuBLAS, and collectives by
 //! NCCL or by copies. The libraries are loaded when a plan is run, so building needs none of them.
 //!
-//! This backend has not been run on a GPU; `docs/cuda.md` says how it is checked.
+//! `docs/cuda.md` says how it is checked, and what has run on a GPU.
 
 mod element;
 mod exchange;
@@ -21,7 +21,7 @@ use std::fmt;
 
 use exchange::Leg;
 pub use executable::Executable;
-use routine::{Kernels, PRELUDE, Routine, Stage};
+use routine::{Kernels, Routine, Stage};
 use rustc_hash::FxHashMap;
 use shardwright_cluster::Cluster;
 use shardwright_graph::{Module, Op, Type};
@@ -87,7 +87,7 @@ pub fn lower(module: &Module, cluster: &Cluster) -> Result<Lowered, LowerError> 
             if !lowered.exchanges.contains_key(&id)
                 && let Some(legs) = exchange.collective.and_then(|it| exchange::legs(it, &program.kernels[id]))
             {
-                legs.iter().flat_map(|leg| leg.pack.iter().chain(&leg.unpack)).for_each(|it| _ = lowered.add(it));
+                legs.iter().flat_map(Leg::computations).for_each(|it| _ = lowered.add(it));
                 lowered.exchanges.insert(id, legs);
             }
         }
@@ -130,6 +130,6 @@ impl fmt::Display for Lowered {
         let (kernels, products, collectives) = (self.kernels.count(), self.products(), self.exchanges.len());
         writeln!(f, "// Distinct kernels: {kernels}; cuBLAS products: {products}; collectives: {collectives}")?;
         self.on_host.iter().try_for_each(|ops| writeln!(f, "// On the host: {ops}"))?;
-        write!(f, "\n{PRELUDE}{}", self.kernels)
+        write!(f, "\n{}", self.kernels.source(0..kernels))
     }
 }

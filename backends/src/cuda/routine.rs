@@ -3,20 +3,18 @@
 //! Most groups are one kernel. A product for cuBLAS has kernels before it for operands that it cannot read where they
 //! are, and one after it for the ops that follow it.
 
-use std::fmt;
-
 use rustc_hash::FxHashMap;
 use shardwright_graph::analysis::updated_operands;
-use shardwright_graph::{Builder, Dot, ElementType, Indexing, Node, Op, Region, Type, Value, ValueList};
+use shardwright_graph::{Builder, ElementType, Indexing, Node, Op, Region, Type, Value, ValueList};
 
 use super::element::c_type;
-use super::fold::{ALONE, THREADS, interleave, team};
-use super::gemm::{Gemm, Matrix, is_gemm, strided};
-use super::writer::{Index, Writer, strides};
+use super::fold::{ALONE, Division, Partials, THREADS, interleave, total_element};
+use super::gemm::{Gemm, has_patches, is_gemm};
+use super::writer::{Index, Writer};
 
 /// The functions that kernels call.
-pub(super) const PRELUDE: &str = include_str!("prelude.cu");
-/// Every buffer starts at a multiple of this.
+const PRELUDE: &str = include_str!("prelude.cu");
+/// The parts of a scratch space, and the boxes of a collective, start at multiples of this.
 pub(super) const ALIGNMENT: u64 = 256;
 /// Indices have 32 bits if no tensor has more elements, which leaves room for their sums.
 const MOST_SHORT_INDICES: usize = 1 << 30;
@@ -74,24 +72,23 @@ impl Kernels {
         self.texts.len()
     }
 
+    /// A source file with the kernels that have these `numbers`.
+    pub fn source(&self, numbers: impl Iterator<Item = usize>) -> String {
+        let kernel = |number| format!("\nextern \"C\" __global__ void {}{}\n", Self::name(number), self.texts[number]);
+        std::iter::once(PRELUDE.into()).chain(numbers.map(kernel)).collect()
+    }
+
     /// The routine for `region`, unless it has to be computed on the host.
     pub fn routine(&mut self, region: &Region) -> Option<Routine> {
         let (region, count) = (&without_composites(region), self.count());
         let stored = region.parameters().iter().copied().zip((0..).map(Place::of)).collect();
-        let mut planner = Planner { region, stored, routine: Routine::default(), kernels: self };
+        let (partials, routine) = Default::default();
+        let mut planner = Planner { region, stored, partials, routine, kernels: self };
         let routine = planner.plan().map(|()| planner.routine);
         if routine.is_none() {
             self.texts.drain(count..).for_each(|text| _ = self.numbers.remove(&text));
         }
         routine
-    }
-}
-
-impl fmt::Display for Kernels {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut kernels = self.texts.iter().enumerate();
-        kernels
-            .try_for_each(|(number, text)| writeln!(f, "\nextern \"C\" __global__ void {}{text}", Self::name(number)))
     }
 }
 
@@ -116,10 +113,13 @@ fn without_composites(region: &Region) -> Region {
     b.finish(&region.outputs().iter().map(|output| copies[output]).collect::<ValueList>())
 }
 
-struct Planner<'a> {
-    region: &'a Region,
-    stored: FxHashMap<Value, Place>,
-    routine: Routine,
+/// A routine under construction.
+pub(super) struct Planner<'a> {
+    pub region: &'a Region,
+    pub stored: FxHashMap<Value, Place>,
+    /// By the first result of their reduction.
+    partials: FxHashMap<Value, Partials>,
+    pub routine: Routine,
     kernels: &'a mut Kernels,
 }
 
@@ -139,13 +139,15 @@ impl Planner<'_> {
             |node: &&Node| matches!(node.op, Op::Reduce(..) | Op::ReduceWindow(..) | Op::Dot(_) | Op::Convolution(_));
         let (folds, mut fused): (Vec<_>, _) = (nodes().filter(is_fold).collect(), None);
         for &node in &folds {
-            match node.op {
-                Op::Dot(dot) if is_gemm(region, node) => self.gemm(node, &dot)?,
+            self.reduce_parts(node)?;
+            match &node.op {
+                Op::Dot(dot) if is_gemm(region, node) => self.dot(node, dot)?,
+                Op::Convolution(dims) if has_patches(region, node, dims) => self.convolve(node, dims)?,
                 // Fusion gives a group just one, and sees to it that each of its elements is needed once.
                 _ if folds.len() == 1 => fused = Some(node),
                 _ => {
                     let results: Vec<_> = node.results.iter().map(|result| (result, self.home(result))).collect();
-                    self.map(&results, team(region, node))?;
+                    self.map(&results, Division::of(region, node).last_team)?;
                     self.stored.extend(results);
                 }
             }
@@ -170,7 +172,7 @@ impl Planner<'_> {
         pending.sort_by_key(|&(output, _)| size(output));
         pending.chunk_by(|a, b| size(a.0) == size(b.0)).try_for_each(|outputs| {
             let fold = fused.filter(|node| size(node.results.get(0)) == size(outputs[0].0));
-            self.map(outputs, fold.map_or(1, |node| team(region, node)))
+            self.map(outputs, fold.map_or(1, |node| Division::of(region, node).last_team))
         })
     }
 
@@ -235,55 +237,28 @@ impl Planner<'_> {
         })
     }
 
-    fn gemm(&mut self, node: &Node, dot: &Dot) -> Option<()> {
-        let [left, right] = [0, 1].map(|side| self.region.ty(node.operands[side]));
-        let free = |side: usize, ty: Type| dot.free_dims(side, ty.rank()).collect::<Vec<_>>();
-        let first = [dot.batch[1].to_vec(), free(1, right), dot.contracting[1].to_vec()];
-        let second = [dot.batch[0].to_vec(), dot.contracting[0].to_vec(), free(0, left)];
-        let size =
-            |ty: Type, dims: &[usize]| dims.iter().map(|&dim| ty.shape()[dim]).product::<usize>().try_into().ok();
-        let gemm = Gemm {
-            factors: [self.matrix(node.operands[1], &first)?, self.matrix(node.operands[0], &second)?],
-            result: self.home(node.result()),
-            batch: size(right, &first[0])?,
-            rows: size(right, &first[1])?,
-            columns: size(left, &second[2])?,
-            depth: size(right, &first[2])?,
-            elements: [left.element(), self.region.ty(node.result()).element()],
-        };
-        self.stored.insert(node.result(), gemm.result);
-        self.routine.stages.push(Stage::Gemm(gemm));
+    /// The first pass of a reduction in parts.
+    fn reduce_parts(&mut self, node: &Node) -> Option<()> {
+        let (Division { parts, team, .. }, types) = (Division::of(self.region, node), self.region.result_types(node));
+        if parts == 1 {
+            return Some(());
+        }
+        let shape = [&[parts], types[0].shape()].concat();
+        let elements = types.iter().map(|ty| total_element(node, ty.element()));
+        let buffers = elements.map(|element| (self.scratch(Type::new(&shape, element)), element)).collect();
+        let partials = Partials { shape, buffers };
+        self.kernel(parts * types[0].elements(), team, |w| w.reduce_part(node, &partials))?;
+        self.partials.insert(node.results.get(0), partials);
         Some(())
     }
 
-    /// `value` as matrices whose batch, rows and columns are `dims`: where it is, or else in the scratch space.
-    fn matrix(&mut self, value: Value, dims: &[Vec<usize>; 3]) -> Option<Matrix> {
-        let ty = self.region.ty(value);
-        if let Some(matrix) =
-            strided(self.region, &self.stored, value).and_then(|it| Matrix::new(&it, ty.shape(), dims))
-        {
-            return Some(matrix);
-        }
-        let (order, place) = ([&*dims[0], &dims[2], &dims[1]].concat(), self.scratch(ty));
-        let shape: Vec<_> = order.iter().map(|&dim| ty.shape()[dim]).collect();
-        self.kernel(ty.elements(), 1, |w| {
-            let at = Index::from_flat("i", &shape);
-            let scalar = w.value_at(value, interleave(&order, &at.dims, &[]))?;
-            let target = w.access(place, ty.element(), &at)?;
-            w.assign(&[target], &[scalar])
-        })?;
-        let mut steps = vec![0; ty.rank()];
-        order.iter().zip(strides(&shape)).for_each(|(&dim, stride)| steps[dim] = stride);
-        Matrix::new(&(place, steps), ty.shape(), dims)
-    }
-
     /// Adds a kernel in which a `team` of threads runs `body` for each `i` below `count`.
-    fn kernel(&mut self, count: usize, team: usize, body: impl FnOnce(&mut Writer) -> Option<()>) -> Option<()> {
+    pub fn kernel(&mut self, count: usize, team: usize, body: impl FnOnce(&mut Writer) -> Option<()>) -> Option<()> {
         if count == 0 {
             return Some(());
         }
         let region = self.region;
-        let mut w = Writer::new(region, &self.stored, team);
+        let mut w = Writer::new(region, &self.stored, &self.partials, team);
         let mut types = region.nodes().flat_map(|(_, node)| region.result_types(node));
         let bits = if types.all(|ty| ty.elements() <= MOST_SHORT_INDICES) { 32 } else { 64 };
         w.line(format!("typedef i{bits} Index;"));
@@ -314,11 +289,11 @@ impl Planner<'_> {
     }
 
     /// Where to store `value`.
-    fn home(&mut self, value: Value) -> Place {
+    pub fn home(&mut self, value: Value) -> Place {
         self.output_place(value).unwrap_or_else(|| self.scratch(self.region.ty(value)))
     }
 
-    fn scratch(&mut self, ty: Type) -> Place {
+    pub fn scratch(&mut self, ty: Type) -> Place {
         let offset = self.routine.scratch_bytes;
         self.routine.scratch_bytes += bytes(ty).next_multiple_of(ALIGNMENT);
         Place { argument: self.region.parameters().len() + self.region.outputs().len(), offset }

@@ -7,7 +7,9 @@ use super::*;
 fn check(signature: &str, body: &str) -> String {
     let module = read(&format!("func.func @main{signature} {{\n{body}\n}}")).unwrap();
     let mut kernels = Kernels::default();
-    let Some(routine) = kernels.routine(&module.main().body) else { return format!("on the host{kernels}") };
+    let routine = kernels.routine(&module.main().body);
+    let kernels = kernels.source(0..kernels.count()).split_off(kernels.source(0..0).len());
+    let Some(routine) = routine else { return format!("on the host{kernels}") };
     let stage = |stage: &Stage| match stage {
         Stage::Kernel { number, blocks, threads, .. } => format!("kernel{number}: {blocks} x {threads} threads\n"),
         Stage::Gemm(it) => {
@@ -17,6 +19,11 @@ fn check(signature: &str, body: &str) -> String {
         Stage::Copy { bytes, .. } => format!("copy: {bytes}\n"),
     };
     format!("{}scratch: {}{kernels}", routine.stages.iter().map(stage).collect::<String>(), routine.scratch_bytes)
+}
+
+/// Only the stages.
+fn stages(signature: &str, body: &str) -> String {
+    check(signature, body).lines().take_while(|line| !line.starts_with("extern")).collect::<Vec<_>>().join("\n")
 }
 
 #[test]
@@ -50,15 +57,15 @@ fn a_block_reduces_each_long_row() {
         %2 = stablehlo.log %1 : tensor<5xf32>
         return %2 : tensor<5xf32>";
     assert_snapshot!(check("(%x: tensor<5x100xf32>) -> tensor<5xf32>", body), @r#"
-    kernel0: 5 x 64 threads
+    kernel0: 5 x 32 threads
     scratch: 0
     extern "C" __global__ void kernel0(f32* b0, f32* b1, int position, int id) {
       typedef i32 Index;
       const Index i = blockIdx.x, lane = threadIdx.x;
       f32 v1 = 0.0f;
       f32 v2 = v1;
-      f32 v3 = v2;
-      for (Index k4 = lane; k4 < 100; k4 += 64) {
+      f32 v3 = f32();
+      for (Index k4 = lane; k4 < 100; k4 += 32) {
         f32 v5 = b0[i * 100 + k4];
         if (k4 == lane) {
           v3 = v5;
@@ -67,10 +74,10 @@ fn a_block_reduces_each_long_row() {
           v3 = op_add(v3, v5);
         }
       }
-      __shared__ f32 shared6[64];
+      __shared__ f32 shared6[32];
       shared6[lane] = v3;
       __syncthreads();
-      for (int half = 32; half > 0; half /= 2) {
+      for (int half = 16; half > 0; half /= 2) {
         if (lane < half) {
           shared6[lane] = op_add(shared6[lane], shared6[lane + half]);
         }
@@ -83,6 +90,44 @@ fn a_block_reduces_each_long_row() {
       b1[i] = v8;
     }
     "#);
+}
+
+#[test]
+fn a_reduction_with_few_results_is_done_in_parts() {
+    let sum = |dims: &str, result: &str| {
+        let body = format!(
+            "%0 = stablehlo.constant dense<0.0> : tensor<f32>
+            %1 = stablehlo.reduce(%x init: %0) applies stablehlo.add across dimensions = [{dims}]
+                : (tensor<4096x2048xf32>, tensor<f32>) -> tensor<{result}f32>
+            return %1 : tensor<{result}f32>"
+        );
+        stages(&format!("(%x: tensor<4096x2048xf32>) -> tensor<{result}f32>"), &body)
+    };
+    assert_eq!(sum("0, 1", ""), "kernel0: 1024 x 256 threads\nkernel1: 1 x 128 threads\nscratch: 4096");
+    assert_eq!(sum("0", "2048x"), "kernel0: 1024 x 256 threads\nkernel1: 2048 x 32 threads\nscratch: 1048576");
+    assert_eq!(sum("1", "4096x"), "kernel0: 4096 x 256 threads\nscratch: 0");
+}
+
+#[test]
+fn a_convolution_is_a_product_of_patches_which_a_pointwise_one_reads_in_place() {
+    let convolve = |layout: &str, [x, w, y]: [&str; 3]| {
+        let body = format!(
+            "%0 = stablehlo.convolution(%x, %w) dim_numbers = {layout}, window = {{}}
+                {{batch_group_count = 1 : i64, feature_group_count = 1 : i64}}
+                : (tensor<{x}xf32>, tensor<{w}xf32>) -> tensor<{y}xf32>
+            return %0 : tensor<{y}xf32>"
+        );
+        stages(&format!("(%x: tensor<{x}xf32>, %w: tensor<{w}xf32>) -> tensor<{y}xf32>"), &body)
+    };
+    assert_snapshot!(convolve("[b, 0, f]x[0, i, o]->[b, 0, f]", ["2x9x4", "3x4x5", "2x7x5"]), @r"
+    kernel0: 1 x 256 threads
+    gemm: 1 of 5x14x12, [(1, false, 5, 0), (3, false, 12, 0)]
+    scratch: 768
+    ");
+    assert_snapshot!(convolve("[b, f, 0]x[o, i, 0]->[b, f, 0]", ["2x4x9", "5x4x1", "2x5x9"]), @r"
+    gemm: 2 of 9x5x4, [(0, false, 9, 36), (1, false, 4, 0)]
+    scratch: 0
+    ");
 }
 
 #[test]

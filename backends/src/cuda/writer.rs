@@ -4,6 +4,7 @@ use rustc_hash::FxHashMap;
 use shardwright_graph::{ElementType, Region, Value};
 
 use super::element::{Scalar, c_type};
+use super::fold::Partials;
 use super::routine::Place;
 
 /// A value that is read at many indices is written out for each, which can double the text with every op.
@@ -59,6 +60,8 @@ pub(super) struct Writer<'a> {
     pub region: &'a Region,
     /// The values that earlier stages, or the caller, left in memory.
     pub stored: &'a FxHashMap<Value, Place>,
+    /// What they left of reductions, by the first result of each.
+    pub partials: &'a FxHashMap<Value, Partials>,
     /// How many threads work on one element of a reduction.
     pub team: usize,
     pub buffers: Vec<(Place, ElementType)>,
@@ -69,9 +72,14 @@ pub(super) struct Writer<'a> {
 }
 
 impl<'a> Writer<'a> {
-    pub fn new(region: &'a Region, stored: &'a FxHashMap<Value, Place>, team: usize) -> Self {
+    pub fn new(
+        region: &'a Region,
+        stored: &'a FxHashMap<Value, Place>,
+        partials: &'a FxHashMap<Value, Partials>,
+        team: usize,
+    ) -> Self {
         let (buffers, lines) = Default::default();
-        Self { region, stored, team, buffers, lines, scopes: vec![FxHashMap::default()], names: 0 }
+        Self { region, stored, partials, team, buffers, lines, scopes: vec![FxHashMap::default()], names: 0 }
     }
 
     pub fn line(&mut self, text: impl AsRef<str>) {
