@@ -113,23 +113,27 @@ fn symbol(direction: Comparison) -> &'static str {
 fn has_unary(op: UnaryOp, element: ElementType) -> bool {
     use UnaryOp::*;
     match op {
-        BesselI1e | Digamma => false,
         Not => !element.is_float(),
         CountLeadingZeros | Popcnt => element.is_integer(),
         Abs | Negate | Sign | Square => element != Bool,
-        _ => element.is_float(),
+        Cbrt | Ceil | Cosine | Exponential | ExponentialMinusOne | Floor | Imag | IsFinite | Log | LogPlusOne => {
+            element.is_float()
+        }
+        Logistic | Real | RoundNearestAfz | RoundNearestEven | Rsqrt | Sine | Sqrt | Tan | Tanh => element.is_float(),
+        Acos | Acosh | Asin | Asinh | Atan | Atanh | Cosh | Erf | ErfInv | Erfc | Lgamma | Sinh => element.is_float(),
+        _ => false,
     }
 }
 
 fn has_binary(op: BinaryOp, element: ElementType) -> bool {
     use BinaryOp::*;
     match op {
-        Complex | Polygamma | Zeta => false,
         Add | Maximum | Minimum | Multiply => true,
         And | Or | Xor => !element.is_float(),
         Divide | Power | Remainder | Subtract => element != Bool,
         ShiftLeft | ShiftRightArithmetic | ShiftRightLogical => element.is_integer(),
         Atan2 => element.is_float(),
         NextAfter => matches!(element, F32 | F64),
+        _ => false,
     }
 }

@@ -59,7 +59,11 @@ impl Division {
 
 /// The type in which `node` keeps the total for a result of type `element`.
 pub(super) fn total_element(node: &Node, element: ElementType) -> ElementType {
-    let is_sum = matches!(node.op, Op::Dot(_) | Op::Convolution(_) | Op::Reduce(_, Combiner::Binary(BinaryOp::Add)));
+    let is_sum = match node.op {
+        Op::ReduceWindow(window, Combiner::Binary(BinaryOp::Add)) => WindowDim::is_long(&window),
+        Op::Dot(_) | Op::Convolution(_) | Op::Reduce(_, Combiner::Binary(BinaryOp::Add)) => true,
+        _ => false,
+    };
     if is_sum { widened(element) } else { element }
 }
 
