@@ -27,6 +27,11 @@ impl<'a> Weights<'a> {
         let checkpoint = Checkpoint::open(path)?;
         if program.saved().is_none() {
             let given = &mut options.model;
+            let has_limited_room = matches!(given.step, Some(Step::Train | Step::Prefill));
+            if has_limited_room && given.parallel.is_some_and(|parallel| parallel.ep > 1) {
+                let only = "to steps that drop no token, and with ep those are forward and decode";
+                return Err(Cause::Inapplicable { option: "--weights", only });
+            }
             given.dtype = given.dtype.or(checkpoint.element());
             if matches!(given.step.get_or_insert(Step::Forward), Step::Forward | Step::Prefill) {
                 let size = token_size(inputs)?;

@@ -63,3 +63,10 @@ fn wrong_weights_and_tokens_are_named() {
     error: the tokens include 24, but the model's vocabulary is 0 to 23
     "#);
 }
+
+#[test]
+fn a_checkpoint_never_runs_with_dropped_tokens() {
+    let tokens = recorded("tokens", ElementType::I32);
+    let error = check("--weights @/gpt2 --step prefill --parallel ep=2", tokens, ElementType::F32).unwrap_err();
+    assert!(error.contains("--weights applies only to steps that drop no token"), "{error}");
+}
