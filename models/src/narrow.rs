@@ -37,7 +37,7 @@ impl StepOptions {
     }
 
     /// Whether the products of the layers are in fp8.
-    pub fn has_fp8_products(&self) -> bool {
+    pub(crate) fn has_fp8_products(&self) -> bool {
         self.dtype == Narrow::Fp8.element()
     }
 

@@ -178,7 +178,7 @@ pub struct Blocks {
 
 impl Kernel {
     /// The unit that executes `operation`.
-    pub fn unit_of(&self, operation: &Operation) -> Unit {
+    pub(crate) fn unit_of(&self, operation: &Operation) -> Unit {
         match operation {
             Operation::Load(..) | Operation::Store(..) => Unit::Dma,
             Operation::Matmul { .. } => Unit::Matrix,

@@ -35,7 +35,7 @@ pub use history::{Act, History, Message, Turn};
 pub use kernel::{Blocks, Computation, Instruction, Kernel, Loop, Operation, Ring, Semaphore, Send, Unit};
 pub use lockstep::Sequencer;
 pub use machine::Machine;
-pub use network::{routed_link, routed_seconds};
+pub use network::routed_link;
 pub use occupancy::MemoryPoint;
 pub use profile::{Share, Task, TaskKind};
 pub use program::{

@@ -41,12 +41,13 @@ pub use memory::{
     LiveValue, MemoryProfile, MemoryUse, device_donations, donated_slots, inner_buffers, memory_profile,
     program_buffers,
 };
-pub use order::op_order;
+pub(crate) use order::op_order;
 pub use replicas::{Difference, Differences, differences};
 pub use role::{is_uncosted, updated_operands};
 pub use schedule::{Group, GroupKind, Products, Schedule, keeps_positions};
 pub use scope::is_invariant;
-pub use work::{Work, is_transcendental, matrix_flops};
+pub(crate) use work::is_transcendental;
+pub use work::{Work, matrix_flops};
 
 #[cfg(test)]
 mod tests;

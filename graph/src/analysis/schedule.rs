@@ -75,7 +75,7 @@ pub enum Products {
 }
 
 impl Schedule {
-    /// Orders the ops of `region` by [`op_order`] and fuses them, and likewise those of its loops and branches.
+    /// Orders the ops of `region` and fuses them, and likewise those of its loops and branches.
     pub fn of(region: &Region) -> Self {
         Self::with(region, Products::Generated)
     }

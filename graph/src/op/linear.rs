@@ -102,7 +102,7 @@ impl Dot {
     }
 
     /// The shape of the product.
-    pub fn result_shape(&self, lhs: &[usize], rhs: &[usize]) -> Shape {
+    pub(crate) fn result_shape(&self, lhs: &[usize], rhs: &[usize]) -> Shape {
         let left = self.batch[0].iter().copied().chain(self.free_dims(0, lhs.len())).map(|dim| lhs[dim]);
         left.chain(self.free_dims(1, rhs.len()).map(|dim| rhs[dim])).collect()
     }

@@ -21,7 +21,7 @@ impl Load {
     }
 
     /// The same mean, with `imbalance` times as many rows on the busiest device, as far as it has room.
-    pub fn with_imbalance(self, imbalance: f64) -> Self {
+    pub(crate) fn with_imbalance(self, imbalance: f64) -> Self {
         Self { busiest: (f64::from_bits(self.mean) * imbalance.max(1.0)).min(1.0).to_bits(), ..self }
     }
 

@@ -144,7 +144,7 @@ impl Schedule {
     }
 
     /// Whether the gradients of the weights are a pass of their own.
-    pub fn has_weight_pass(&self) -> bool {
+    pub(crate) fn has_weight_pass(&self) -> bool {
         match &self.rule {
             Rule::Alternate { weight_delay, .. } => weight_delay.is_some(),
             Rule::Explicit(orders) => orders.iter().flatten().any(|task| task.pass == Pass::Weights),

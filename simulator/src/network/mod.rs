@@ -22,12 +22,6 @@ use traffic::Traffic;
 
 use crate::{Exchange, KernelId, KernelTime, Machine, Program};
 
-/// The time of one collective, with nothing else on the links, from the flows of all its groups.
-pub fn routed_seconds(cluster: &Cluster, collective: Collective, operand_bytes: u64) -> f64 {
-    let moving = Router::new(Links::actual(cluster)).cost(collective, operand_bytes).seconds(operand_bytes);
-    cluster.chip().interconnect.collective_seconds + moving
-}
-
 /// The way from each device of `from` to the one of the same rank in `to`, when all of them send at once. The cluster
 /// must be of like chips.
 pub fn routed_link(cluster: &Cluster, from: DeviceSet, to: DeviceSet) -> Link {
