@@ -45,7 +45,7 @@ pub(super) fn kinds_of(op: BinaryOp) -> Kinds {
         Divide | Power | Remainder | Subtract => Kinds::NUMBER,
         ShiftLeft | ShiftRightArithmetic | ShiftRightLogical => Kinds::INTEGER,
         Atan2 => Kinds::INEXACT,
-        Complex | NextAfter | Polygamma | Zeta => Kinds::FLOAT,
+        _ => Kinds::FLOAT,
     }
 }
 
