@@ -152,7 +152,11 @@ fn execute(program: &Program, inputs: Inputs, run: &RunOptions, options: &Option
     }
     let Pipeline { mut module, cluster, .. } =
         if run.backend == Backend::Reference { pipeline } else { pipeline.partition()? };
-    let (steps, state) = (run.steps.unwrap_or(NonZeroUsize::MIN), module.main().state());
+    let steps = run.steps.unwrap_or(NonZeroUsize::MIN);
+    if steps.get() > 1 {
+        shardwright_rewrite::pair_state(module.main_mut())?;
+    }
+    let state = module.main().state();
     if steps.get() > 1 && state.iter().all(Option::is_none) {
         let only = "to a program with state: a variable that it writes, or a donated argument that a result replaces";
         return Err(Cause::Inapplicable { option: "--steps", only });

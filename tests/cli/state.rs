@@ -12,7 +12,7 @@ const EXAMPLE: &str = include_str!("../../examples/variables.mlir");
 
 /// Adds `%x` to the state `%s`, and returns the sum and the old state. `ARGUMENT` and `RESULT` are its attributes.
 const ACCUMULATE: &str = r#"sdy.mesh @mesh = <["x"=2]>
-func.func @main(%s: tensor<3xi32> {ARGUMENT}, %x: tensor<3xi32>) -> (tensor<3xi32> {RESULT}, tensor<3xi32>) {
+func.func @main(%s: tensor<3xi32> {ARGUMENT} loc("state.sum"),  %x: tensor<3xi32>) -> (tensor<3xi32> {RESULT}, tensor<3xi32>) {
   %sum = stablehlo.add %s, %x : tensor<3xi32>
   return %sum, %s : tensor<3xi32>, tensor<3xi32>
 }"#;
@@ -46,7 +46,9 @@ fn donated_state_is_kept_in_any_layout() {
     let whole = "sdy.sharding = #sdy.sharding<@mesh, [{}]>";
     for donation in ["tf.aliasing_output = 0 : i32", "jax.buffer_donor = true"] {
         for result in [SPLIT, whole, ""] {
-            let text = ACCUMULATE.replace("ARGUMENT", &format!("{donation}, {SPLIT}")).replace("RESULT", result);
+            let text = ACCUMULATE.replace("ARGUMENT", &format!("{donation}, {SPLIT}"));
+            let named = [result, r#"jax.result_info = "result[0].sum""#].join(", ");
+            let text = text.replace("RESULT", named.trim_start_matches(", "));
             let module = read(&text).unwrap();
             let tensor =
                 |elements| Tensor::from_integers(module.main().body.ty(module.main().body.outputs()[0]), elements);
@@ -75,6 +77,13 @@ fn variables_survive_a_saved_plan() {
     command("plan ../../../examples/variables.mlir -o").arg(&file).assert().success();
     let input = command("compile --emit input").arg(&file).output().unwrap().stdout;
     assert!(String::from_utf8(input).unwrap().contains("!shardwright.variable<tensor<8x4xf32>>"));
+}
+
+#[test]
+fn steps_do_not_guess_which_result_is_state() {
+    let text = ACCUMULATE.replace("ARGUMENT", "jax.buffer_donor = true").replace("RESULT", "");
+    let transcript = check_stdin("run - --steps 2", text);
+    assert!(transcript.contains("cannot tell which tensor<3xi32> result is the next value of arg0"), "{transcript}");
 }
 
 #[test]
