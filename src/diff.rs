@@ -6,7 +6,7 @@ use std::fmt::{self, Display, Formatter};
 use clap::Args;
 use comfy_table::{Table, presets};
 use indexmap::IndexMap;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use serde::Serialize;
 
 use crate::breakdown::{PlaceKey, place_key};
@@ -72,7 +72,7 @@ pub struct LineChange {
     pub collectives: Vec<(&'static str, u64, u64)>,
 }
 
-/// Compares two plans. A line that has only moved within its file counts as the same line.
+/// Compares two plans. A line that has only moved within its file, or whose file has another name, counts as the same line.
 pub fn diff(before: &Plan, after: &Plan, tolerance: &Tolerance) -> Diff {
     let (mut old, moved, blank) = (by_line(before), counterparts(before, after), LineCost::default());
     let mut lines = Vec::new();
@@ -114,11 +114,15 @@ fn counterparts(before: &Plan, after: &Plan) -> FxHashMap<PlaceKey, PlaceKey> {
         lines
     };
     let (mut unclaimed, new) = (contents(before), contents(after));
+    // Files that only one side has count as one: they are renamed, or in another checkout.
+    let [old_files, new_files] =
+        [&unclaimed, &new].map(|lines| lines.keys().map(|key| key.0).collect::<FxHashSet<_>>());
+    let file = |(file, _): PlaceKey| file.filter(|_| old_files.contains(&file) && new_files.contains(&file));
     let mut alike = FxHashMap::<_, VecDeque<PlaceKey>>::default();
-    unclaimed.iter().for_each(|(&key, ops)| alike.entry((key.0, ops.clone())).or_default().push_back(key));
+    unclaimed.iter().for_each(|(&key, ops)| alike.entry((file(key), ops.clone())).or_default().push_back(key));
     let mut pairs = FxHashMap::default();
     for (&key, ops) in new.iter().filter(|(_, ops)| !ops.is_empty()) {
-        if let Some(old) = alike.get_mut(&(key.0, ops.clone())).and_then(VecDeque::pop_front) {
+        if let Some(old) = alike.get_mut(&(file(key), ops.clone())).and_then(VecDeque::pop_front) {
             unclaimed.swap_remove(&old);
             pairs.insert(key, old);
         }
@@ -177,9 +181,10 @@ impl Diff {
             [name.into(), unit(of(&old.figures)), change(of(&old.figures), of(&new.figures), unit)]
         };
         let fits = |plan: &Compared| if plan.figures.fits() { "yes" } else { "NO" }.into();
+        let mesh = |plan: &Compared| if plan.mesh.is_empty() { "one device" } else { &plan.mesh }.into();
         let figures = [
             ["cluster".into(), old.cluster.clone(), new.cluster.clone()],
-            ["mesh".into(), old.mesh.clone(), new.mesh.clone()],
+            ["mesh".into(), mesh(old), mesh(new)],
             figure("step", |it| it.step_seconds, seconds),
             figure("waiting for collectives", |it| it.communication_seconds, seconds),
             figure("sent", |it| it.bytes_sent, bytes),

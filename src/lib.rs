@@ -108,7 +108,7 @@ pub use quantize::{
     Cost, Quantization, QuantizeError, QuantizeOptions, QuantizedLayer, Ranges, Reason, WeightRule, calibration_files,
     quantize,
 };
-pub use rewriting::{RewriteChain, RewriteStep, RewriteSummary, RuleSummary, Rules};
+pub use rewriting::{RewriteChain, RewriteStep, RewriteSummary, RuleFate, RuleSummary, Rules};
 pub use run::{Backend, Inputs, Run, RunOptions, run};
 pub use search::{Enough, Estimate, Figures, Progress, Proposal, RunnerUp, SearchSummary, Sharder, Watch};
 pub use serve::{Phase, Service, Workload, serve};

@@ -46,7 +46,7 @@ pub struct Options {
     #[arg(long, value_name = "BYTES", value_parser = parse_bytes, help_heading = "Cluster")]
     pub memory: Option<u64>,
 
-    /// The mesh, major axis first, as in `data=8,model=4` [default: the program's]
+    /// The mesh, major axis first, as in `data=8,model=4` [default: the program's, or searched]
     #[arg(long, value_name = "AXIS=SIZE,...", value_parser = parse_mesh, help_heading = "Sharding")]
     pub mesh: Option<Mesh>,
 

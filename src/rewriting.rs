@@ -1,6 +1,6 @@
 //! `--rules` and `--no-rule`, and the account of equality saturation in a summary.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::{self, Display, Formatter};
 use std::path::Path;
 
@@ -9,6 +9,7 @@ use shardwright_cluster::Cluster;
 use shardwright_graph::Module;
 use shardwright_rewrite::{self as rewrite, Explanation, RuleError, RuleFile, Stop};
 
+use crate::breakdown::place;
 use crate::units::{count, seconds};
 use crate::{Cause, Options, SyntaxError};
 
@@ -40,6 +41,24 @@ pub struct RewriteSummary {
     pub undone: bool,
     /// The rules that changed the collectives after partitioning, and how often each did.
     pub collective_rules: BTreeMap<String, usize>,
+    /// The rules whose changes to the collectives were left out, since the checker could not prove them.
+    #[serde(default)]
+    pub unproved_rules: BTreeSet<String>,
+    /// What became of each of the user's own rules.
+    #[serde(default)]
+    pub own_rules: BTreeMap<String, RuleFate>,
+}
+
+/// What became of a rule that the user added.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum RuleFate {
+    /// It found a new equality, and is among [`RewriteSummary::rules`].
+    Fired,
+    /// It was tried, and found none.
+    NeverFired,
+    /// It was not tried, for lack of `--fast-math`.
+    NeedsFastMath,
 }
 
 /// The way from an op of the input to the form that took its place.
@@ -54,6 +73,9 @@ pub struct RewriteChain {
     pub form: String,
     /// The forms that follow. The last was chosen.
     pub steps: Vec<RewriteStep>,
+    /// The op's place in the user's own code, or else in the program's text.
+    #[serde(default)]
+    pub source: String,
 }
 
 /// One link of a [`RewriteChain`].
@@ -103,7 +125,22 @@ impl RewriteSummary {
     pub(crate) fn lines(&self) -> impl Iterator<Item = String> {
         let fired: Vec<_> = self.collective_rules.iter().map(|(name, times)| format!("{name} {times}x")).collect();
         let collectives = (!fired.is_empty()).then(|| format!("after partitioning: {}", fired.join(", ")));
-        self.first_line().into_iter().chain(collectives)
+        let unproved = Vec::from_iter(self.unproved_rules.iter().map(String::as_str));
+        let unproved = (!unproved.is_empty())
+            .then(|| format!("left out, since the checker could not prove the result: {}", unproved.join(", ")));
+        let own: Vec<_> = self.own_rules.iter().map(|(name, &fate)| self.own_line(name, fate)).collect();
+        self.first_line().into_iter().chain(own).chain(collectives).chain(unproved)
+    }
+
+    fn own_line(&self, name: &str, fate: RuleFate) -> String {
+        match (self.rules.iter().find(|rule| rule.name == name), fate) {
+            (Some(rule), _) if rule.saved_seconds > 0.0 => {
+                format!("your rule {name} fired {}x, and saved {}", rule.fired, seconds(rule.saved_seconds))
+            }
+            (Some(rule), _) => format!("your rule {name} fired {}x, but saved nothing by itself", rule.fired),
+            (None, RuleFate::NeedsFastMath) => format!("your rule {name} was not tried, since it needs --fast-math"),
+            (None, _) => format!("your rule {name} never fired"),
+        }
     }
 
     fn first_line(&self) -> Option<String> {
@@ -120,25 +157,30 @@ impl RewriteSummary {
 }
 
 impl From<Explanation> for RewriteChain {
-    fn from(Explanation { line, ty, form, steps }: Explanation) -> Self {
+    fn from(Explanation { origin, ty, form, steps }: Explanation) -> Self {
         let steps = steps.into_iter().map(|(form, rule)| RewriteStep { form, rule: rule.into() }).collect();
-        Self { line, ty: ty.to_string(), form, steps }
+        let source = if origin.line > 0 || origin.source.is_some() { place(origin) } else { String::new() };
+        Self { line: origin.line, ty: ty.to_string(), form, steps, source }
     }
 }
 
 impl Display for RewriteChain {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let place = if self.line > 0 { format!(" at line {}", self.line) } else { String::new() };
+        let place = if self.source.is_empty() { String::new() } else { format!(" at {}", self.source) };
         writeln!(f, "Rewritten {}{place}\n    {}", self.ty, self.form)?;
         self.steps.iter().try_for_each(|step| writeln!(f, "  = {}  by {}", step.form, step.rule))
     }
 }
 
+/// The names of the rules that the user added, each with whether it needs fast math.
+fn own_rules(options: &Options) -> impl Iterator<Item = (&'static str, bool)> {
+    let loaded = options.rules.iter().flat_map(|Rules(file)| file.names().map(|it| (it, file.needs_fast_math(it))));
+    loaded.chain(options.extensions.rewrites.iter().map(|rule| (rule.name, rule.needs_fast_math)))
+}
+
 /// Refuses a `--no-rule` that names no rule.
 pub(crate) fn check_names(options: &Options) -> Result<(), Cause> {
-    let loaded = || options.rules.iter().flat_map(|rules| rules.0.names());
-    let added = || options.extensions.rewrites.iter().map(|rule| rule.name);
-    let is_known = |name: &str| rewrite::rule_names().chain(loaded()).chain(added()).any(|known| known == name);
+    let is_known = |name: &str| rewrite::rule_names().chain(own_rules(options).map(|it| it.0)).any(|it| it == name);
     options.no_rule.iter().find(|name| !is_known(name)).map_or(Ok(()), |name| Err(Cause::UnknownRule(name.clone())))
 }
 
@@ -165,6 +207,12 @@ pub(crate) fn optimize(module: &Module, cluster: &Cluster, given: &Options) -> (
     };
     let (ops_before, ops_after) = (report.ops_before, report.ops_after);
     let merged_seconds = saved(None);
+    let fate = |(name, needs_fast_math): (&str, bool)| match report.fired.contains_key(name) {
+        true => (name.into(), RuleFate::Fired),
+        false if needs_fast_math && !given.fast_math => (name.into(), RuleFate::NeedsFastMath),
+        false => (name.into(), RuleFate::NeverFired),
+    };
+    let own_rules = own_rules(given).filter(|it| given.no_rule.iter().all(|name| name != it.0)).map(fate).collect();
     let explanations = report.explanations.into_iter().map(RewriteChain::from).collect();
     (
         module,
@@ -175,6 +223,7 @@ pub(crate) fn optimize(module: &Module, cluster: &Cluster, given: &Options) -> (
             merged_seconds,
             rules,
             explanations,
+            own_rules,
             ..<_>::default()
         },
     )

@@ -43,7 +43,7 @@ class Options(TypedDict, total=False):
     replicas: int
     shared: str | Sequence[str]
     batch_arguments: str | Sequence[str]
-    step: Literal["train", "prefill", "decode"]
+    step: Literal["train", "prefill", "decode", "forward"]
     batch: int
     seq: int
     dtype: str

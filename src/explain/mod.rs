@@ -1,26 +1,27 @@
 //! `explain`: why each collective is there, how one value is split, and what fills the memory.
 
+mod code;
 mod peak;
 mod remedy;
 mod text;
 
 use clap::Args;
 use serde::Serialize;
-use shardwright_graph::{Axes, Groups, Layout, Module, Origin};
+use shardwright_graph::{Axes, Groups, Layout, Module};
 use shardwright_partitioner::{Anchor, Meeting, Provenance, Site, Traced};
 use wildmatch::WildMatch;
 
+use self::code::Code;
 pub use self::peak::{PeakAccount, PeakValue};
 pub use self::remedy::Remedy;
+use self::remedy::Trials;
 use crate::breakdown::place;
 use crate::pipeline::Pipeline;
 use crate::plan::{DEFAULT_CHIP, finish};
 use crate::search::Sharded;
-use crate::{Cause, CollectiveSummary, Error, Options, Plan, Program, pin};
+use crate::{Cause, CollectiveSummary, Error, Options, Program, pin};
 
 const TOP: usize = 10;
-/// How many callers of a line are named.
-const CALLERS: usize = 3;
 
 /// What [`explain`] is asked. By default, about the collectives.
 #[derive(Args, Clone, Debug, Default)]
@@ -123,32 +124,35 @@ fn answer(program: &Program, question: &Question, options: &Options) -> Result<E
         if question.value.is_some() {
             return Err(Cause::Inapplicable { option: "--value", only: "to a program that is not partitioned yet" });
         }
-        answer.collectives = summary.collectives.iter().map(|row| account(&plan.module, row, None)).collect();
+        let code = Code::of(&plan.module);
+        answer.collectives = summary.collectives.iter().map(|row| account(&code, row, None)).collect();
         return Ok(answer);
     };
     let (module, provenance) = (&pipeline.module, Provenance::new(&pipeline.module, shardings, &pipeline.cluster)?);
-    let mut rows: Vec<_> = summary.collectives.iter().collect();
+    let (code, mut rows) = (Code::of(module), Vec::from_iter(&summary.collectives));
     if let Some(pattern) = &question.value {
         let values = matching(pattern, module, &provenance)?;
         let shown = &values[..values.len().min(top)];
         rows.retain(|row| shown.iter().any(|value| provenance.moves(row.origin, value)));
-        answer.values = shown.iter().map(|value| value_account(module, &provenance, value)).collect();
+        answer.values = shown.iter().map(|value| value_account(&code, &provenance, value)).collect();
         answer.more_values = values.len() - shown.len();
     }
-    let meetings: Vec<_> = rows.iter().map(|row| provenance.meeting(row.origin, axes_of(&plan, row))).collect();
-    answer.collectives = rows.iter().zip(&meetings).map(|(row, meeting)| account(module, row, *meeting)).collect();
-    remedy::find(pipeline, &provenance, answer.collectives.iter_mut().zip(meetings).take(top).collect());
+    let meetings: Vec<_> = rows.iter().map(|row| provenance.meeting(row.origin, axes_of(&plan.module, row))).collect();
+    answer.collectives = rows.iter().zip(&meetings).map(|(row, meeting)| account(&code, row, *meeting)).collect();
+    let trials = Trials::new(pipeline, &code, &plan);
+    trials.find(&provenance, answer.collectives.iter_mut().zip(meetings).take(top).collect());
     Ok(answer)
 }
 
-fn axes_of(plan: &Plan, row: &CollectiveSummary) -> Axes {
-    if let Some(Groups::Axes(axes)) = row.groups { axes } else { plan.module.mesh.all_axes() }
+fn axes_of(module: &Module, row: &CollectiveSummary) -> Axes {
+    if let Some(Groups::Axes(axes)) = row.groups { axes } else { module.mesh.all_axes() }
 }
 
-fn account(module: &Module, row: &CollectiveSummary, meeting: Option<Meeting>) -> CollectiveAccount {
+fn account(code: &Code, row: &CollectiveSummary, meeting: Option<Meeting>) -> CollectiveAccount {
+    let (module, axes) = (code.module, axes_of(code.module, row));
     let side = |(layout, anchor): (Layout, Option<Anchor>), otherwise: &str| {
-        let mut side = Side::of(module, module.mesh.describe_layout(layout), anchor, otherwise);
-        if anchor.is_some() && !layout.unreduced().is_empty() {
+        let mut side = Side::of(code, module.mesh.describe_layout(layout), anchor, otherwise);
+        if anchor.is_some() && layout.unreduced().overlaps(axes) {
             side.why = format!("a sum runs over a split dimension, since {}", side.why);
         } else if anchor.is_some_and(|it| !layout.used_axes().contains(it.axes)) {
             side.why = format!("its user needs that axis for another dimension, since {}", side.why);
@@ -157,25 +161,25 @@ fn account(module: &Module, row: &CollectiveSummary, meeting: Option<Meeting>) -
     };
     CollectiveAccount {
         summary: row.clone(),
-        callers: callers(row.origin),
+        callers: code.callers(row.origin),
         value: meeting.map(|meeting| format!("{} {}", meeting.value.ty, name(module, &meeting.value))),
         held: meeting.map(|meeting| side(meeting.held, "that is the cheapest way to make it")),
         needed: meeting.map(|meeting| {
-            let is_summed = meeting.held.0.unreduced() != meeting.needed.0.unreduced();
+            let is_summed = meeting.held.0.unreduced().without(meeting.needed.0.unreduced()).overlaps(axes);
             side(meeting.needed, if is_summed { "its user needs the total" } else { "its user runs on such tiles" })
         }),
         remedy: None,
     }
 }
 
-fn value_account(module: &Module, provenance: &Provenance, value: &Traced) -> ValueAccount {
-    let (mesh, tile) = (module.mesh, value.layout.tile_type(value.ty));
+fn value_account(code: &Code, provenance: &Provenance, value: &Traced) -> ValueAccount {
+    let (mesh, tile) = (code.module.mesh, value.layout.tile_type(value.ty));
     let split = |(dim, &axes): (usize, &Axes)| {
         let sharding = format!("dimension {dim} over {}", mesh.describe_axes(axes));
-        (!axes.is_empty()).then(|| Side::of(module, sharding, provenance.anchor(value, dim), "the search chose it"))
+        (!axes.is_empty()).then(|| Side::of(code, sharding, provenance.anchor(value, dim), "the search chose it"))
     };
     ValueAccount {
-        name: name(module, value),
+        name: name(code.module, value),
         ty: value.ty.to_string(),
         sharding: mesh.describe_layout(value.layout),
         tile: tile.to_string(),
@@ -186,12 +190,12 @@ fn value_account(module: &Module, provenance: &Provenance, value: &Traced) -> Va
 }
 
 impl Side {
-    fn of(module: &Module, sharding: String, anchor: Option<Anchor>, otherwise: &str) -> Self {
+    fn of(code: &Code, sharding: String, anchor: Option<Anchor>, otherwise: &str) -> Self {
         let Some(anchor) = anchor else { return Self { sharding, source: None, why: otherwise.into() } };
-        let (subject, dim) = (subject(module, anchor.site), anchor.dim);
+        let (subject, dim) = (code.subject(anchor.site), anchor.dim);
         let deed = match anchor.axes.is_empty() {
             true => format!("keeps its dimension {dim} whole"),
-            false => format!("splits its dimension {dim} over {}", module.mesh.describe_axes(anchor.axes)),
+            false => format!("splits its dimension {dim} over {}", code.module.mesh.describe_axes(anchor.axes)),
         };
         let why = format!("{subject} {deed}{}", if anchor.is_given { "" } else { ", as the plan chose" });
         let source = match anchor.site {
@@ -202,32 +206,11 @@ impl Side {
     }
 }
 
-fn subject(module: &Module, site: Site) -> String {
-    let at = |origin: Origin| match callers(origin).first() {
-        Some(caller) => format!("{} (from {caller})", place(origin)),
-        None => place(origin),
-    };
-    match site {
-        Site::Argument(index) => module.main().argument_label(index),
-        Site::Result(index) => match module.main().results[index].name {
-            Some(name) => format!("out{index} ({name})"),
-            None => format!("out{index}"),
-        },
-        Site::Constraint(origin) => format!("the constraint at {}", at(origin)),
-        Site::Manual(origin) => format!("the manual region at {}", at(origin)),
-    }
-}
-
 fn name(module: &Module, value: &Traced) -> String {
     match value.argument {
         Some(index) => module.main().argument_label(index),
         None => format!("from {} at {}", value.op, place(value.origin)),
     }
-}
-
-fn callers(origin: Origin) -> Vec<String> {
-    let frames = origin.source.iter().flat_map(|source| source.users_frames());
-    frames.skip(1).take(CALLERS).map(|frame| frame.to_string()).collect()
 }
 
 /// The arguments that match `pattern`, or else the values whose line or name does, largest first.

@@ -3,14 +3,15 @@
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 use serde::Serialize;
-use shardwright_graph::{Function, Intern, Layout, Module, Origin, Region, Sharding, ShardingData};
+use shardwright_graph::{Function, Intern, Layout, Origin, Region, Sharding, ShardingData};
 use shardwright_partitioner::{Anchor, Meeting, Provenance, Site};
 
-use super::{CollectiveAccount, subject};
+use super::{Code, CollectiveAccount};
+use crate::breakdown::place_key;
 use crate::pipeline::Pipeline;
 use crate::search::Recipe;
 use crate::units::count;
-use crate::{CollectiveSummary, Figures, plan};
+use crate::{CollectiveSummary, Figures, Plan, plan};
 
 /// A change to the program's annotations that removes a collective. Others may take its place.
 #[derive(Clone, Debug, Serialize)]
@@ -32,45 +33,73 @@ enum Change {
 
 type Row<'a> = (&'a mut CollectiveAccount, Option<Meeting>);
 
-/// Gives each of `rows` the best change that its meeting suggests: at one site or else, since a split is mostly
-/// written down in several places, at all of those.
-pub(super) fn find(pipeline: &Pipeline<'static>, provenance: &Provenance, mut rows: Vec<Row>) {
-    try_changes(pipeline, &mut rows, |anchor| match anchor.site {
-        Site::Constraint(origin) => Some(Change::DropConstraint(origin)),
-        Site::Result(index) if anchor.is_given => Some(Change::DropResult(index)),
-        Site::Argument(_) if !anchor.axes.is_empty() => Some(Change::Unsplit(vec![anchor])),
-        _ => None,
-    });
-    rows.retain(|(row, _)| row.remedy.is_none());
-    try_changes(pipeline, &mut rows, |anchor| {
-        (!anchor.axes.is_empty()).then(|| Change::Unsplit(provenance.peers(anchor)))
-    });
+/// The changes that have been tried on one plan.
+pub(super) struct Trials<'a> {
+    pipeline: &'a Pipeline<'static>,
+    code: &'a Code<'a>,
+    plan: &'a Plan,
+    changes: Vec<Change>,
+    /// For each change, the figures and the collectives that it leads to.
+    outcomes: Vec<Option<(Figures, Vec<CollectiveSummary>)>>,
 }
 
-fn try_changes(pipeline: &Pipeline<'static>, rows: &mut [Row], undo: impl Fn(Anchor) -> Option<Change>) {
-    let mut changes: Vec<Change> = Vec::new();
-    let mut number = |change: Change| {
-        changes.iter().position(|known| change.is_like(known)).unwrap_or_else(|| {
-            changes.push(change);
-            changes.len() - 1
-        })
-    };
-    let anchors = |meeting: &Option<Meeting>| {
-        meeting.iter().flat_map(|it| [it.needed.1, it.held.1]).flatten().collect::<Vec<_>>()
-    };
-    let suggested: Vec<Vec<_>> = rows
-        .iter()
-        .map(|(_, meeting)| anchors(meeting).into_iter().filter_map(&undo).map(&mut number).collect())
-        .collect();
-    let outcomes: Vec<_> = changes.par_iter().map(|change| try_out(pipeline, change)).collect();
-    for ((row, _), suggested) in rows.iter_mut().zip(suggested) {
-        let key = |it: &CollectiveSummary| (it.kind, it.groups, it.origin);
-        let remedy = |at: usize| {
-            let (figures, left) = outcomes[at].as_ref()?;
-            let is_gone = left.iter().all(|other| key(other) != key(&row.summary));
-            is_gone.then(|| Remedy { change: changes[at].describe(&pipeline.module), figures: *figures })
+impl<'a> Trials<'a> {
+    pub fn new(pipeline: &'a Pipeline<'static>, code: &'a Code<'a>, plan: &'a Plan) -> Self {
+        Self { pipeline, code, plan, changes: Vec::new(), outcomes: Vec::new() }
+    }
+
+    /// Gives each of `rows` the best change that its meeting suggests: at one site or else, since a split is mostly
+    /// written down in several places, at all of those.
+    pub fn find(mut self, provenance: &Provenance, mut rows: Vec<Row>) {
+        self.try_changes(&mut rows, |anchor| match anchor.site {
+            Site::Constraint(origin) => Some(Change::DropConstraint(origin)),
+            Site::Result(index) if anchor.is_given => Some(Change::DropResult(index)),
+            Site::Argument(_) if !anchor.axes.is_empty() => Some(Change::Unsplit(vec![anchor])),
+            _ => None,
+        });
+        rows.retain(|(row, _)| row.remedy.is_none());
+        self.try_changes(&mut rows, |anchor| {
+            (!anchor.axes.is_empty()).then(|| Change::Unsplit(provenance.peers(anchor)))
+        });
+    }
+
+    fn try_changes(&mut self, rows: &mut [Row], undo: impl Fn(Anchor) -> Option<Change>) {
+        let mut number = |change: Change| {
+            self.changes.iter().position(|known| change.is_like(known)).unwrap_or_else(|| {
+                self.changes.push(change);
+                self.changes.len() - 1
+            })
         };
-        row.remedy = suggested.into_iter().filter_map(remedy).min_by(|a, b| a.figures.rank(&b.figures));
+        let anchors = |meeting: &Option<Meeting>| {
+            meeting.iter().flat_map(|it| [it.needed.1, it.held.1]).flatten().collect::<Vec<_>>()
+        };
+        let suggested: Vec<Vec<_>> = rows
+            .iter()
+            .map(|(_, meeting)| anchors(meeting).into_iter().filter_map(&undo).map(&mut number).collect())
+            .collect();
+        let untried = &self.changes[self.outcomes.len()..];
+        self.outcomes.par_extend(untried.par_iter().map(|change| try_out(self.pipeline, change)));
+
+        // One stray annotation often causes collectives far from it, so a change that gains may serve any row.
+        let own = plan::figures(&self.plan.module, &self.plan.report);
+        let gains = |&at: &usize| self.outcomes[at].as_ref().is_some_and(|(figures, _)| figures.rank(&own).is_le());
+        let gainful: Vec<_> = (0..self.changes.len()).filter(gains).collect();
+        for ((row, _), suggested) in rows.iter_mut().zip(suggested) {
+            let remedies = suggested.iter().chain(&gainful).filter_map(|&at| self.remedy(at, &row.summary));
+            row.remedy = remedies.min_by(|a, b| a.figures.rank(&b.figures));
+        }
+    }
+
+    /// The change with this number, if it removes `row`, and does not just give it another reason.
+    fn remedy(&self, at: usize, row: &CollectiveSummary) -> Option<Remedy> {
+        let (figures, left) = self.outcomes[at].as_ref()?;
+        let key = |it: &CollectiveSummary| (it.kind, it.groups, place_key(it.origin));
+        let sent = |all: &[CollectiveSummary]| -> f64 {
+            all.iter().filter(|it| key(it) == key(row)).map(|it| it.bytes_sent as f64).sum()
+        };
+        let is_gone = left.iter().all(|it| (key(it), it.origin) != (key(row), row.origin))
+            && sent(left) < sent(&self.plan.summary.collectives);
+        is_gone.then(|| Remedy { change: self.changes[at].describe(self.code), figures: *figures })
     }
 }
 
@@ -127,13 +156,13 @@ impl Change {
         }
     }
 
-    fn describe(&self, module: &Module) -> String {
+    fn describe(&self, code: &Code) -> String {
         match self {
-            &Self::DropConstraint(origin) => format!("remove {}", subject(module, Site::Constraint(origin))),
-            &Self::DropResult(index) => format!("leave the sharding of {} open", subject(module, Site::Result(index))),
+            &Self::DropConstraint(origin) => format!("remove {}", code.subject(Site::Constraint(origin))),
+            &Self::DropResult(index) => format!("leave the sharding of {} open", code.subject(Site::Result(index))),
             Self::Unsplit(anchors) => {
                 let first = anchors.iter().find(|it| matches!(it.site, Site::Argument(_))).unwrap_or(&anchors[0]);
-                let (subject, axes) = (subject(module, first.site), module.mesh.describe_axes(first.axes));
+                let (subject, axes) = (code.subject(first.site), code.module.mesh.describe_axes(first.axes));
                 let others =
                     (anchors.len() > 1).then(|| format!(", here and in {}", count(anchors.len() - 1, "other place")));
                 format!("take {axes} off dimension {} of {subject}{}", first.dim, others.unwrap_or_default())

@@ -6,6 +6,9 @@ use super::{CollectiveAccount, Explanation, PeakAccount, Remedy, Side, ValueAcco
 use crate::summary::and_more;
 use crate::units::{bytes, change, count, seconds};
 
+/// A step that keeps this share of its time is no faster.
+const NO_GAIN: f64 = 0.999;
+
 impl Display for Explanation {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         if let Some(peak) = &self.peak {
@@ -20,6 +23,7 @@ impl Display for Explanation {
             rows => {
                 let (rows, step) = (count(rows, "collective"), seconds(self.step_seconds));
                 writeln!(f, "The core waits {exposed} of the step's {step} for {rows}.")?;
+                self.write_best_change(f)?;
             }
         }
         for (number, row) in (1..).zip(self.collectives.iter().take(self.top)) {
@@ -30,6 +34,23 @@ impl Display for Explanation {
 }
 
 impl Explanation {
+    /// Most collectives are there for a reason, so the one change that is worth making comes first.
+    fn write_best_change(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let remedies = || self.collectives.iter().flat_map(|row| &row.remedy);
+        let gainful =
+            remedies().filter(|it| it.figures.fits() && it.figures.step_seconds < NO_GAIN * self.step_seconds);
+        match gainful.min_by(|a, b| a.figures.rank(&b.figures)) {
+            Some(best) => {
+                let step = change(self.step_seconds, best.figures.step_seconds, seconds);
+                writeln!(f, "Best change: {}, for a step of {step}.", best.change)
+            }
+            None if remedies().next().is_some() => {
+                writeln!(f, "None of the changes below gives a faster step that fits.")
+            }
+            None => Ok(()),
+        }
+    }
+
     fn write_collective(&self, f: &mut Formatter<'_>, number: usize, row: &CollectiveAccount) -> fmt::Result {
         let own = &row.summary;
         writeln!(f, "\n{number}. {} over {} at {}", own.kind, own.over, own.source)?;

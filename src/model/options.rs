@@ -43,11 +43,11 @@ pub struct ModelOptions {
     #[arg(long, value_name = "N")]
     pub context: Option<usize>,
 
-    /// The ways of each kind of parallelism, as in `dp=2,fsdp=64,tp=4,pp=1,cp=1,ep=1` [default: fsdp, and dp over slices]
+    /// The ways of each kind of parallelism, as in `dp=2,fsdp=64,tp=4,pp=1,cp=1,ep=1` [default: searched]
     #[arg(long, value_name = "KIND=N,...")]
     pub parallel: Option<Parallel>,
 
-    /// Accumulate gradients over microbatches of N sequences for each data-parallel shard [default with pp: 1]
+    /// Accumulate gradients over microbatches of N sequences for each data-parallel shard [default: searched; with pp, 1]
     #[arg(long, value_name = "N")]
     pub microbatch: Option<usize>,
 

@@ -1,5 +1,7 @@
 //! The rewrites after partitioning, each of which is checked.
 
+use std::collections::BTreeSet;
+
 use rustc_hash::FxHashMap;
 use shardwright_cluster::ChipKind;
 use shardwright_graph::{Derived, Module, Node, Op};
@@ -19,9 +21,10 @@ impl Pipeline<'_> {
             return module;
         };
         let (cluster, options, ops) = (&self.cluster, rewriting::options(&self.options), module.op_count());
-        let mut fired = Fired::new();
+        let (mut fired, unproved) = (Fired::new(), &mut summary.unproved_rules);
+        unproved.clear();
         for pass in [rewrite::saturate_collectives, rewrite::combine_collectives] {
-            if let Some((next, rules)) = proved(&module, pass(&module, cluster, &options)) {
+            if let Some((next, rules)) = proved(&module, pass(&module, cluster, &options), unproved) {
                 module = next;
                 fired.extend(rules);
             }
@@ -33,7 +36,7 @@ impl Pipeline<'_> {
         self.report = overlaps.then(|| time(&module)).flatten();
         if let Some(before) = &self.report
             && let cut = rewrite::overlap_gathers(&module, cluster, &options, &exposed_seconds(before))
-            && let Some((next, rules)) = proved(&module, cut)
+            && let Some((next, rules)) = proved(&module, cut, unproved)
             && let Some(after) = time(&next).filter(|after| rank(after) < rank(before))
         {
             (module, self.report) = (next, Some(after));
@@ -45,10 +48,18 @@ impl Pipeline<'_> {
     }
 }
 
-/// What a pass made of `module`, unless the checker cannot prove it.
-fn proved(module: &Module, outcome: Option<(Derived, Fired)>) -> Option<(Module, Fired)> {
+/// What a pass made of `module`, unless the checker cannot prove it. Its rules are then added to `unproved`.
+fn proved(
+    module: &Module,
+    outcome: Option<(Derived, Fired)>,
+    unproved: &mut BTreeSet<String>,
+) -> Option<(Module, Fired)> {
     let (derived, fired) = outcome?;
-    check_rewritten(module, &derived).is_ok().then_some((derived.module, fired))
+    if check_rewritten(module, &derived).is_err() {
+        unproved.extend(fired.into_keys().map(String::from));
+        return None;
+    }
+    Some((derived.module, fired))
 }
 
 fn rank(report: &Report) -> (u64, f64) {
@@ -65,5 +76,23 @@ fn exposed_seconds(report: &Report) -> impl Fn(&Node) -> f64 + use<> {
     move |node| {
         let Op::Collective(collective) = node.op else { return 0.0 };
         totals.get(&(node.origin, *collective)).map_or(0.0, |(seconds, runs)| seconds / runs.max(1.0))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::RewriteSummary;
+
+    #[test]
+    fn a_result_that_is_not_proved_is_dropped_and_named() {
+        let module = |ty: &str| {
+            let text = format!("func.func @main(%x: tensor<{ty}>) -> tensor<{ty}> {{ return %x : tensor<{ty}> }}");
+            shardwright_graph::read(&text).unwrap()
+        };
+        let wrong = (Derived { module: module("8xf32"), functions: <_>::default() }, Fired::from([("widen", 1)]));
+        let mut summary = RewriteSummary::default();
+        assert!(proved(&module("4xf32"), Some(wrong), &mut summary.unproved_rules).is_none());
+        assert_eq!(Vec::from_iter(summary.lines()), ["left out, since the checker could not prove the result: widen"]);
     }
 }

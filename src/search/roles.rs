@@ -1,7 +1,7 @@
 //! What each mesh axis does in a plan, in users' words. It is read from the per-device code, whatever the model.
 
 use cranelift_entity::SecondaryMap;
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 use shardwright_graph::{
     Axes, Axis, CollectiveKind, DeviceProgram, Function, Groups, Layout, Mesh, Module, Node, Op, Region, Type, Value,
 };
@@ -26,7 +26,7 @@ enum Role {
     Expert,
     /// It splits weights, which stay split through their products.
     Tensor,
-    /// It splits neither the batch nor the weights, but values that are made from them.
+    /// It splits neither the examples nor the weights, but features, or values that are made from them.
     Other,
     /// Its devices all do the same.
     Idle,
@@ -92,7 +92,7 @@ impl Role {
 /// The arguments that hold the batch. Where that is not clear, as when no weight is updated, it is the integers, or
 /// else what the left side of the first product is made from.
 pub(super) fn batch_of(step: &Function) -> Vec<usize> {
-    batch_arguments(&step.body).unwrap_or_else(|_| {
+    batch_arguments(&step.body).map(|batch| without_weights(&step.body, batch)).unwrap_or_else(|_| {
         let types = step.body.types(step.body.parameters());
         let is_text = |ty: Type| ty.rank() > 0 && ty.element().is_integer() && ty.element().bits() >= 32;
         let text: Vec<_> = (0..types.len()).filter(|&at| is_text(types[at])).collect();
@@ -103,6 +103,28 @@ pub(super) fn batch_of(step: &Function) -> Vec<usize> {
         let input = product.and_then(|(_, product)| first_source(&step.body, product.operands[0]));
         Vec::from_iter(input.filter(|&at| types[at].rank() > 0))
     })
+}
+
+/// Weights that happen to have as many rows as the batch pass for a part of it. If that leaves the step no weights, they
+/// are the arguments whose first product has them on its right.
+fn without_weights(step: &Region, batch: Vec<usize>) -> Vec<usize> {
+    let is_matrix = |&at: &usize| step.ty(step.parameters()[at]).rank() > 1;
+    if (0..step.parameters().len()).filter(is_matrix).count() > batch.iter().filter(|at| is_matrix(at)).count() {
+        return batch;
+    }
+    let mut is_on_right = FxHashMap::default();
+    for (_, node) in step.nodes().filter(|(_, node)| matches!(&node.op, Op::Dot(dot) if dot.batch[0].is_empty())) {
+        for (side, &operand) in node.operands.iter().enumerate() {
+            let mut value = operand;
+            while let [only] = step.definition(value).operands[..] {
+                value = only;
+            }
+            if let Some(at) = step.parameter_number(value) {
+                is_on_right.entry(at).or_insert(side == 1);
+            }
+        }
+    }
+    batch.into_iter().filter(|at| is_on_right.get(at) != Some(&true)).collect()
 }
 
 /// The parameter that `value` comes from through first operands, if it comes from one.
@@ -178,7 +200,11 @@ impl Usage {
         }
         let weights = votes.into_iter().max_by(|a, b| a.1.total_cmp(&b.1)).map_or(Role::Data, |(role, _)| role);
         let batch = self.inputs.iter().filter(|input| input.is_batch);
-        let batch_dim = batch.filter_map(|input| Some((input.ty.bytes(), split_dim(input)?))).max().map(|(_, dim)| dim);
+        // The last dimension of a batch of floats holds features, and is no sequence.
+        let is_position = |ty: Type, dim: usize| dim == 0 || dim + 1 < ty.rank() || ty.element().is_integer();
+        let splits = batch.filter_map(|input| Some((input.ty, split_dim(input)?)));
+        let splits = splits.filter(|&(ty, dim)| is_position(ty, dim));
+        let batch_dim = splits.map(|(ty, dim)| (ty.bytes(), dim)).max().map(|(_, dim)| dim);
         match (weights, batch_dim) {
             (Role::Fsdp, Some(1..)) => Role::SequenceFsdp,
             (Role::Data, Some(1..)) => Role::Sequence,

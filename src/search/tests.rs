@@ -34,6 +34,7 @@ fn strategies_are_named_from_the_plan() {
     assert_eq!(train(""), "replicated over 8 [devices_0 devices_1]");
     assert_eq!(train("batch=x+y"), "data parallel over 8 [data_0 data_1]");
     assert_eq!(train("batch=x,y"), "data parallel over 4, sequence parallel over 2 [data sequence]");
+    assert_eq!(train("batch=x,_,y"), "data parallel over 4, activations split over 2 [data split]");
     assert_eq!(train("batch=x up=x,y down=y,x momentum=x,y"), "FSDP over 4, tensor parallel over 2 [fsdp model]");
     assert_eq!(
         train("batch=x+y momentum=y"),
@@ -46,6 +47,18 @@ fn strategies_are_named_from_the_plan() {
 fn the_batch_is_what_no_result_updates() {
     let program = Program::new("step", TRAIN);
     assert_eq!(batch_of(Pipeline::start(&program, &Options::default(), DEFAULT_CHIP).unwrap().module.main()), [0]);
+}
+
+#[test]
+fn weights_with_as_many_rows_as_the_batch_are_still_weights() {
+    let text = "func.func @main(%up: tensor<8x8xf32>, %x: tensor<8x8xf32>, %down: tensor<8x8xf32>) -> tensor<8x8xf32> {
+      %0 = stablehlo.dot %x, %up : (tensor<8x8xf32>, tensor<8x8xf32>) -> tensor<8x8xf32>
+      %1 = stablehlo.tanh %down : tensor<8x8xf32>
+      %2 = stablehlo.dot %0, %1 : (tensor<8x8xf32>, tensor<8x8xf32>) -> tensor<8x8xf32>
+      return %2 : tensor<8x8xf32>
+    }";
+    let program = Program::new("perceptron", text);
+    assert_eq!(batch_of(Pipeline::start(&program, &Options::default(), DEFAULT_CHIP).unwrap().module.main()), [1]);
 }
 
 /// The account of a contest between these pins of the training step, of which those marked `!` may not win.

@@ -69,6 +69,9 @@ pub struct Outcome {
     pub utilization: f64,
     pub tokens_per_second: Option<f64>,
     pub devices: usize,
+    /// The step times the cluster's chips, which is what it costs.
+    pub chip_seconds: f64,
+    pub tokens_per_second_per_chip: Option<f64>,
     /// The search's winner, or else the mesh.
     pub strategy: String,
     /// The number of ops that the time leaves out.
@@ -135,7 +138,9 @@ impl Point {
         match workload {
             _ if options.watch.is_stopped() => return Err("the sweep was interrupted".into()),
             Some(workload) => serve(program, &workload, &options).map(|service| self.service = Some(service)),
-            None => plan(program, &options).map(|plan| self.outcome = Some(Outcome::of(plan.summary))),
+            None => {
+                plan(program, &options).map(|plan| self.outcome = Some(Outcome::of(plan.summary, plan.cluster.chips())))
+            }
         }
         .map_err(|error| error.to_string())
     }
@@ -175,7 +180,8 @@ impl Sweep {
 }
 
 impl Outcome {
-    fn of(summary: Summary) -> Self {
+    fn of(summary: Summary, chips: usize) -> Self {
+        let tokens_per_second = summary.model.map(|model| model.tokens_per_second);
         let mesh: Vec<_> = summary.mesh.iter().map(|(name, size)| format!("{name}={size}")).collect();
         Self {
             step_seconds: summary.step_seconds,
@@ -184,8 +190,10 @@ impl Outcome {
             bytes_sent_per_device: summary.bytes_sent_per_device,
             communication_seconds: summary.time.communication_seconds,
             utilization: summary.utilization,
-            tokens_per_second: summary.model.map(|model| model.tokens_per_second),
+            tokens_per_second,
             devices: summary.devices,
+            chip_seconds: summary.step_seconds * chips as f64,
+            tokens_per_second_per_chip: tokens_per_second.map(|tokens| tokens / chips as f64),
             strategy: summary.search.map(|it| it.strategy).filter(|it| !it.is_empty()).unwrap_or(mesh.join(",")),
             uncosted: summary.uncosted.len(),
         }

@@ -10,7 +10,7 @@ use super::{Point, Sweep};
 use crate::units::{bytes, large, percent, seconds};
 use crate::{Error, write_file};
 
-const FIGURES: [&str; 10] = [
+const FIGURES: [&str; 12] = [
     "step_seconds",
     "peak_memory_bytes",
     "fits",
@@ -19,6 +19,8 @@ const FIGURES: [&str; 10] = [
     "utilization",
     "tokens_per_second",
     "devices",
+    "chip_seconds",
+    "tokens_per_second_per_chip",
     "strategy",
     "uncosted",
 ];
@@ -75,7 +77,8 @@ impl Display for Sweep {
         let has_tokens = self.points.iter().flat_map(|point| &point.outcome).any(|it| it.tokens_per_second.is_some());
         let figures = match self.is_of_services() {
             true => &["first token", "each token", "tokens/s/chip", "decoding", "largest batch"][..],
-            false => &["step", "peak", "sent", "utilization", "tokens/s"][..4 + usize::from(has_tokens)],
+            false if has_tokens => &["step", "peak", "sent", "utilization", "tokens/s", "tokens/s/chip"],
+            false => &["step", "peak", "sent", "utilization", "chip time"],
         };
         let mut table = Table::new();
         let header = [""].into_iter().chain(self.names()).chain(figures.iter().copied()).chain([""]);
@@ -97,7 +100,11 @@ fn describe(point: &Point) -> (Vec<String>, Vec<String>) {
         (Some(it), _) => {
             let (memory, sent) = (bytes(it.peak_memory_bytes as f64), bytes(it.bytes_sent_per_device as f64));
             let cells = [seconds(it.step_seconds), memory, sent, percent(it.utilization, 1.0)];
-            let cells = cells.into_iter().chain(it.tokens_per_second.map(large)).collect();
+            let rates = match it.tokens_per_second.zip(it.tokens_per_second_per_chip) {
+                Some((all, each)) => vec![large(all), large(each)],
+                None => vec![seconds(it.chip_seconds)],
+            };
+            let cells = cells.into_iter().chain(rates).collect();
             (cells, it.fits, (it.uncosted > 0).then_some("has uncosted ops"), &it.strategy)
         }
         (_, Some(it)) => {
@@ -110,5 +117,5 @@ fn describe(point: &Point) -> (Vec<String>, Vec<String>) {
     };
     let is_set = point.options.iter().any(|(name, _)| name == "parallel" || name == "mesh");
     let remarks = [(!fits).then_some("does not fit"), caveat, (!is_set).then_some(strategy.as_str())];
-    (cells, remarks.into_iter().flatten().map(String::from).collect())
+    (cells, remarks.into_iter().flatten().filter(|it| !it.is_empty()).map(String::from).collect())
 }

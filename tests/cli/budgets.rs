@@ -95,4 +95,8 @@ fn a_diff_follows_lines_that_moved_and_adds_up() {
     let diff = json(&format!("diff mlp.mlir constrained.mlir {ON}"));
     assert!(diff["other_seconds"].as_f64().unwrap().abs() < 1e-9);
     assert!(json(&format!("diff mlp.mlir mlp.mlir {ON}"))["lines"].as_array().unwrap().is_empty());
+    let renamed = include_str!("programs/mlp.mlir").replace("mlp.py", "checkout/mlp.py");
+    assert!(
+        crate::check_stdin(&format!("diff mlp.mlir - {ON}"), renamed).contains("No line's time or traffic changed")
+    );
 }

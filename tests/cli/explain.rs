@@ -9,6 +9,7 @@ fn a_collective_has_two_shardings_their_sources_and_a_change_that_was_tried() {
     assert_snapshot!(check(&format!("explain constrained.mlir {ON}")), @r"
     status 0
     The core waits 31.5 us of the step's 39.8 us for 3 collectives.
+    Best change: remove the constraint at mlp.py:8, for a step of 20.1 us (-49.5%).
 
     1. all_reduce over model at mlp.py:10
        costs   13.7 us exposed of 13.7 us; 192 KiB sent in 1 run
@@ -34,6 +35,20 @@ fn a_collective_has_two_shardings_their_sources_and_a_change_that_was_tried() {
        change  remove the constraint at mlp.py:8
                The step then takes 20.1 us (-49.5%), in 1.38 MiB (same)
     ");
+}
+
+#[test]
+fn a_constraint_is_blamed_for_the_collectives_that_it_causes_elsewhere() {
+    let explained = json("explain gated.mlir --cluster tpu-v5p:64 --strategy propagate --no-rewrite");
+    let rows = explained["collectives"].as_array().unwrap().iter();
+    let rows = rows.map(|it| format!("{} {} {} {}\n", it["kind"], it["source"], it["callers"], it["remedy"]["change"]));
+    assert_snapshot!(rows.collect::<String>(), @r#"
+    "all_gather" "gated.py:17" [] "remove the constraint at gated.py:17"
+    "all_reduce" "gated.py:18" [] "take model off dimension 0 of arg0 (params['down'])"
+    "all_reduce" "gated.py:16" [] "take data off dimension 0 of arg3 (x), here and in 2 other places"
+    "all_reduce" "gated.py:18" [] "take data off dimension 0 of arg3 (x), here and in 2 other places"
+    "all_gather" "gated.py:18" [] "remove the constraint at gated.py:17"
+    "#);
 }
 
 #[test]

@@ -57,6 +57,21 @@ fn a_loaded_rule_applies_where_it_may() {
 }
 
 #[test]
+fn a_plan_says_what_became_of_each_loaded_rule() {
+    let rules = format!("{JOIN}\nswap: (multiply ?x ?y) => (multiply ?y ?x)\nidle: (abs (abs ?x)) => (abs ?x)");
+    let lines = |options: &str| {
+        let summary = check_rules(&format!("plan - --cluster tpu-v5e:1 {options}"), &rules, EXPONENTIALS);
+        summary.lines().filter_map(|line| Some(format!("{}\n", line.split_once("your rule ")?.1))).collect::<String>()
+    };
+    assert_snapshot!(lines("") + &lines("--fast-math --no-rule idle,swap"), @r"
+    idle never fired
+    join was not tried, since it needs --fast-math
+    swap fired 1x, but saved nothing by itself
+    join fired 1x, and saved 0.78 ns
+    ");
+}
+
+#[test]
 fn a_wrong_rule_is_refused_with_a_counterexample() {
     assert_snapshot!(check_rules("plan matmul.mlir", "\nzero: (add ?x 0) => ?x", ""), @r"
     status 2

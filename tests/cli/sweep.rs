@@ -6,11 +6,11 @@ use crate::{check, json};
 fn a_table_has_every_point_and_the_reason_of_one_that_failed() {
     assert_snapshot!(check("sweep mlp.mlir --vary cluster=tpu-v5e:8,tpu-v5e:4 memory=1MiB --vary memory=1GiB"), @r"
     status 0
-        cluster    memory  step     peak      sent     utilization
-     1  tpu-v5e:8  1MiB    20.1 us  1.38 MiB  192 KiB  3%           does not fit; data parallel over 2, tensor parallel over 4
-     2  tpu-v5e:8  1GiB    20.1 us  1.38 MiB  192 KiB  3%           BEST; data parallel over 2, tensor parallel over 4
-     3  tpu-v5e:4  1MiB    -        -         -        -            FAILED: the mesh data=2,model=4 has 2 x 4 = 8 devices, but the cluster tpu-v5e:2x2 has 4; change --cluster, or give --ignore-annotations and another --mesh
-     4  tpu-v5e:4  1GiB    -        -         -        -            FAILED: the mesh data=2,model=4 has 2 x 4 = 8 devices, but the cluster tpu-v5e:2x2 has 4; change --cluster, or give --ignore-annotations and another --mesh
+        cluster    memory  step     peak      sent     utilization  chip time
+     1  tpu-v5e:8  1MiB    20.1 us  1.38 MiB  192 KiB  3%           161 us     does not fit; data parallel over 2, tensor parallel over 4
+     2  tpu-v5e:8  1GiB    20.1 us  1.38 MiB  192 KiB  3%           161 us     BEST; data parallel over 2, tensor parallel over 4
+     3  tpu-v5e:4  1MiB    -        -         -        -            -          FAILED: the mesh data=2,model=4 has 2 x 4 = 8 devices, but the cluster tpu-v5e:2x2 has 4; change --cluster, or give --ignore-annotations and another --mesh
+     4  tpu-v5e:4  1GiB    -        -         -        -            -          FAILED: the mesh data=2,model=4 has 2 x 4 = 8 devices, but the cluster tpu-v5e:2x2 has 4; change --cluster, or give --ignore-annotations and another --mesh
     ");
 }
 
@@ -20,6 +20,8 @@ fn a_point_is_the_plan_of_its_options_over_the_others() {
     let sweep = json(&format!("sweep {base} --vary parallel=fsdp=2,tp=2 chip.memory.bytes_per_second=1e9,1e12"));
     let plan = json(&format!("plan {base} --parallel fsdp=2,tp=2 --set chip.memory.bytes_per_second=1e12"));
     assert_eq!((&sweep["points"][1]["step_seconds"], &sweep["best"]), (&plan["step_seconds"], &1.into()));
+    let per_chip = sweep["points"][1]["tokens_per_second_per_chip"].as_f64().unwrap();
+    assert_eq!(per_chip * 4.0, plan["tokens_per_second"]);
     assert!(sweep["points"][0]["step_seconds"].as_f64() > plan["step_seconds"].as_f64());
 }
 

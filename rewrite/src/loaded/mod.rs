@@ -70,6 +70,11 @@ impl RuleFile {
         self.rules.iter().map(|rule| rule.name)
     }
 
+    /// Whether it has a rule of this name that is used only with fast math.
+    pub fn needs_fast_math(&self, name: &str) -> bool {
+        self.rules.iter().any(|rule| rule.name == name && rule.needs_fast_math)
+    }
+
     pub(crate) fn rules(&self) -> &[LoadedRule] {
         &self.rules
     }

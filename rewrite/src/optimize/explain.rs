@@ -5,7 +5,7 @@
 
 use egg::{EGraph, Id, define_language};
 use rustc_hash::FxHashMap;
-use shardwright_graph::{Op, Region, Type};
+use shardwright_graph::{Op, Origin, Region, Type};
 
 use super::extract::Choices;
 use super::saturate::Saturated;
@@ -20,8 +20,8 @@ const DEPTH: usize = 2;
 /// The way from an op of the input to the form that took its place.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Explanation {
-    /// The op's line in the program's text, or zero.
-    pub line: u32,
+    /// Where the op came from.
+    pub origin: Origin,
     /// The type of its value.
     pub ty: Type,
     /// Its form, such as `(negate (negate v0))`. Equal values of a region have the same name.
@@ -51,8 +51,8 @@ pub(super) fn explain(region: &Region, saturated: &Saturated, choices: &Choices)
             let Leaf::Term(term) = step.node;
             Some((form(graph, term.into(), DEPTH), step.forward_rule.or(step.backward_rule)?.as_str()))
         });
-        let (line, steps) = (region[made.node].origin.line, steps.collect());
-        explanations.push(Explanation { line, ty: term.ty, form: form(graph, id, DEPTH), steps });
+        let (origin, steps) = (region[made.node].origin, steps.collect());
+        explanations.push(Explanation { origin, ty: term.ty, form: form(graph, id, DEPTH), steps });
     }
     explanations
 }
