@@ -1,5 +1,6 @@
 # A GitHub Actions job that holds a pull request to a budget, and shows what it changed.
 # `export_step.py FILE` is your own script: it writes `jax.jit(step).lower(*args).as_text(debug_info=True)`.
+# If the job runs under `jax.jit` and not `shardwright.jit`, add `--strategy propagate --no-rewrite` to both commands.
 name: performance
 on: pull_request
 jobs:

@@ -78,7 +78,7 @@ def sweep(
     program: Any,
     /,
     *args: Any,
-    vary: Mapping[str, Iterable[object]],
+    vary: Mapping[str, object],
     serve: bool = False,
     progress: Callable[[int, int], object] | None = None,
     **options: Unpack[ServingOptions],
@@ -88,18 +88,28 @@ def sweep(
     With `serve`, or any option of serving, each point is a service.
     `progress` is told the points that are done and their total. By default a terminal shows them.
     """
-    values = {
-        name: [spell(name, value) for value in ([given] if isinstance(given, str) else given)]
-        for name, given in vary.items()
-    }
+    values = {name: [spell(name, value) for value in _each(given)] for name, given in vary.items()}
     source = load(program, args, options.get("cluster") or next(iter(values.get("cluster", ())), None))
     workload, others = _apart(options)
     requests = workload if serve or workload else None
     return Sweep(source.program.sweep([*values.items()], requests, others, progress or _show_progress))
 
 
-def diff(before: Plan, after: Plan, *, max_slowdown: float | None = None, allow_uncosted: Sequence[str] = ()) -> Diff:
-    """Compares two plans, line by line. With `max_slowdown`, in percent, `budget` has the verdict."""
+def diff(
+    before: Any,
+    after: Any,
+    *,
+    max_slowdown: float | None = None,
+    allow_uncosted: Sequence[str] = (),
+    **options: Unpack[Options],
+) -> Diff:
+    """Compares two plans, line by line. With `max_slowdown`, in percent, `budget` has the verdict.
+
+    A side may also be a program that needs no arguments, which is planned with the `options`.
+    """
+    if options and (isinstance(before, Plan) or isinstance(after, Plan)):
+        raise TypeError(f"`{next(iter(options))}` cannot change a Plan; give it to `plan`")
+    before, after = (side if isinstance(side, Plan) else plan(side, **options) for side in (before, after))
     tolerance = settings({"max_slowdown": max_slowdown, "allow_uncosted": allow_uncosted})
     return Diff(*before._native.diff(after._native, tolerance))
 
@@ -139,6 +149,11 @@ def quantize(
 def list(topic: str | None = None) -> Answer:
     """Lists the built-in `models`, `chips`, `schedules`, `rules`, `stages` or `backends`."""
     return Answer(_native.listing(topic))
+
+
+def _each(given: object) -> Iterable[object]:
+    """Returns the values in a list, or the lone one. A dict is one value, as in `{"fsdp": 8}`."""
+    return given if isinstance(given, Iterable) and not isinstance(given, str | Mapping) else [given]
 
 
 def _apart(options: Mapping[str, object], kind: type = Workload) -> tuple[Settings, Settings]:

@@ -53,7 +53,9 @@ def load(program: Any, args: Sequence[Any], cluster: object) -> Source:
             raise _native.Error("this export is for several platforms, and a plan is for one; export it for that one")
         native = _native.Program.of_text(program.fun_name, program.mlir_module())
         return Source(native, program.in_tree, program.out_tree, _numbers(program.in_tree, program.module_kept_var_idx))
-    raise TypeError(f"a program is a function, a lowered or exported one, a path or a model's name, not {program!r}")
+    kind = type(program).__name__
+    hint = "; save it with `output=FILE`, and give that" if kind == "Plan" else ""
+    raise TypeError(f"a program is a function, a lowered or exported one, a path or a model's name, not a {kind}{hint}")
 
 
 def is_function(program: Any) -> bool:

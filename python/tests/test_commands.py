@@ -137,6 +137,24 @@ def test_bad_input_names_its_cause():
     assert command("plan", "no-such-file").returncode == 2
 
 
+def test_diff_plans_programs_and_takes_no_options_for_plans():
+    programs, options = (
+        [jax.jit(f).trace(*ARGS) for f in (good, bad)],
+        {"cluster": "tpu-v5e:8", "strategy": "propagate"},
+    )
+    plans = [shardwright.plan(program, **options) for program in programs]
+    assert shardwright.diff(*programs, **options) == shardwright.diff(*plans)
+    with pytest.raises(TypeError, match="`cluster` cannot change a Plan"):
+        shardwright.diff(*plans, **options)
+    with pytest.raises(TypeError, match="not a Plan; save it"):
+        shardwright.explain(plans[0])
+
+
+def test_a_sweep_takes_a_lone_value():
+    sweep = shardwright.sweep("gpt2", seq=64, vary={"parallel": {"dp": 2, "tp": 2}, "batch": 4})
+    assert [point["options"] for point in sweep.points] == [{"parallel": "dp=2,tp=2", "batch": "4"}]
+
+
 def test_the_typed_options_are_the_commands():
     options = set(re.findall(r"^ +--([a-z-]+)", command("verify", "--help").stdout, re.MULTILINE)) - {"json"}
     assert {name.replace("_", "-") for name in shardwright.Options.__annotations__} == options
