@@ -44,7 +44,6 @@ pub(crate) fn count(count: usize, noun: &str) -> String {
 pub(crate) fn change(before: f64, after: f64, unit: fn(f64) -> String) -> String {
     match 100.0 * (after / before - 1.0) {
         _ if before == after => format!("{} (same)", unit(after)),
-        percent if percent.abs() < 0.05 => format!("{} (about the same)", unit(after)),
         percent if percent.is_finite() => format!("{} ({percent:+.1}%)", unit(after)),
         _ => unit(after),
     }
@@ -85,6 +84,5 @@ mod tests {
         assert_eq!([12.0, 1536.0, 95.0 * 1024f64.powi(3)].map(bytes), ["12 B", "1.50 KiB", "95.0 GiB"]);
         assert_eq!([0.0, 0.000_999_9, 0.009_999, 4321.0].map(seconds), ["0 s", "1.00 ms", "10.0 ms", "4321 s"]);
         assert_eq!(flops(7.988e14), "799 TFLOP");
-        assert_eq!([0.9999, 1.2].map(|it| change(1.0, it, seconds)), ["1.00 s (about the same)", "1.20 s (+20.0%)"]);
     }
 }
