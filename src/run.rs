@@ -9,7 +9,7 @@ use clap::ValueEnum;
 use serde::{Serialize, Serializer};
 use shardwright_backends::{cpu, cuda, tpu};
 use shardwright_graph::eval::{self, Tensor};
-use shardwright_graph::{Located, Module, ReadError};
+use shardwright_graph::{Located, Module, Op, ReadError};
 use shardwright_rewrite::repeat_steps;
 
 use crate::model::Weights;
@@ -148,6 +148,7 @@ fn execute(program: &Program, inputs: Inputs, run: &RunOptions, options: &Option
     let begin = if run.backend == Backend::Reference { Pipeline::start } else { Pipeline::optimized };
     let pipeline = start_for(&inputs, &options, |options| begin(program, options, chip))?;
     if !is_xla {
+        check_draws(&pipeline.module)?;
         memory::check_run(&pipeline.module, matches!(inputs, Inputs::Tensors(_)) && weights.is_none())?;
     }
     let Pipeline { mut module, cluster, .. } =
@@ -227,6 +228,19 @@ fn execute(program: &Program, inputs: Inputs, run: &RunOptions, options: &Option
         run_seconds,
         profile: run.profile.then(kernels).flatten(),
     })
+}
+
+/// Refuses `rng` where each device would expect numbers of its own, as in replicas: all have the same hidden state.
+fn check_draws(module: &Module) -> Result<(), Cause> {
+    let mut draw = None;
+    module.main().body.walk(&mut |_, node| {
+        if matches!(node.op, Op::Manual(manual) if manual.axes.size() > 1) {
+            node.regions[0]
+                .walk(&mut |_, inner| draw = draw.or(matches!(inner.op, Op::Rng(_)).then_some(inner.origin)));
+        }
+    });
+    let why = "all replicas or shards would draw the same numbers; use rng_bit_generator with a state for each";
+    draw.map_or(Ok(()), |origin| Err(origin.error(eval::EvalError::Unsupported { op: "rng", why }).into()))
 }
 
 /// Starts the pipeline with `begin`. Dynamic dimensions that the options leave open take their sizes from `inputs`.

@@ -77,3 +77,14 @@ fn mistakes_name_their_remedy() {
     error: <stdin>:10:5: this value is written to arg0 (w), which the replicas share, but it depends on each replica's own arg1 (x) and so may differ between them; reduce it across replicas first, or do not share that argument
     ");
 }
+
+#[test]
+fn replicas_do_not_share_their_random_numbers() {
+    let text = "func.func @main(%a: tensor<f32>, %b: tensor<f32>) -> tensor<2xf32> {
+      %shape = stablehlo.constant dense<2> : tensor<1xi64>
+      %0 = stablehlo.rng %a, %b, %shape, distribution = UNIFORM : (tensor<f32>, tensor<f32>, tensor<1xi64>) -> tensor<2xf32>
+      return %0 : tensor<2xf32>
+    }";
+    assert_eq!(first_line("plan - --replicas 2", text), "no error");
+    assert_snapshot!(first_line("run - --replicas 2", text), @"error: <stdin>:3:7: rng cannot run: all replicas or shards would draw the same numbers; use rng_bit_generator with a state for each");
+}

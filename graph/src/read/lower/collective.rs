@@ -68,8 +68,8 @@ impl<'a> Reader<'a> {
         let crosses_replicas = !has_channel(d)? && (self.meshes.replicas > 1 || *ids == [0, 0]);
         let (pairs, []) = ids.as_chunks() else { return Err(invalid(d.at, "each source must have a target")) };
         let member = |id| match self.meshes.replicas {
-            1 => self.member(d.at, id),
             _ if crosses_replicas => self.meshes.replica(d.at, id),
+            1 => self.member(d.at, id),
             _ => self.meshes.position(d.at, id),
         };
         let pair = |&[source, target]: &[usize; 2]| Ok((member(source)?, member(target)?));

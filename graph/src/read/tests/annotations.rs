@@ -151,7 +151,7 @@ fn locations_become_call_stacks() {
 
 #[test]
 fn without_a_channel_the_one_replica_exchanges_nothing() {
-    let groups = |op, attributes: &str| collective(r#"["x"=4]"#, op, attributes).groups;
+    let groups = |op, attributes: &str| collective(r#"["x"=4], device_ids=[1, 3, 2, 0]"#, op, attributes).groups;
     let (no_groups, alone) = ("replica_groups = dense<> : tensor<0x0xi64>", Groups::Axes(Axes::NONE));
     assert_eq!(groups("collective_broadcast", no_groups), alone);
     assert_eq!(groups("collective_permute", "source_target_pairs = dense<0> : tensor<1x2xi64>"), alone);
