@@ -71,7 +71,11 @@ pub(crate) fn read(program: &Program, options: &Options, default_chip: &str) -> 
     }
     rewriting::check_names(&Saved::options_under(program.saved(), options))?;
     let Some(model) = program.model() else {
-        return Ok(Input { module: read_imported(program, options)?, step: None, trial: None });
+        // The text is read first: it may be a damaged config.json.
+        let module = read_imported(program, options)?;
+        let only = "to a built-in model or a config.json, and this is StableHLO";
+        options.model.first_for_models().map_or(Ok(()), |option| Err(Cause::Inapplicable { option, only }))?;
+        return Ok(Input { module, step: None, trial: None });
     };
     let built = match program.saved().map(|saved| (saved, options.over(&saved.options))) {
         Some((saved, options)) if options == saved.options => {
@@ -85,12 +89,6 @@ pub(crate) fn read(program: &Program, options: &Options, default_chip: &str) -> 
 }
 
 fn read_imported(program: &Program, options: &Options) -> Result<Module, Cause> {
-    if let Some(option) = options.model.first_for_models() {
-        return Err(Cause::Inapplicable {
-            option,
-            only: "to a built-in model or a config.json, and this is StableHLO",
-        });
-    }
     if let Some(saved) = program.saved() {
         if options.dynamic_size.is_some() || !options.shape.is_empty() {
             return Err(Cause::FixedShapes);
@@ -166,10 +164,6 @@ impl<'a> Pipeline<'a> {
             crate::composites::fuse(&mut module, &options);
         }
         let replicas = replicas::take(&mut module, given)?;
-        // Its groups list the devices of one replica, so the others would exchange nothing.
-        if options.replicas.is_some() && replicas.count() > 1 && graph::analysis::has_exchange(&module.main().body) {
-            return Err(Cause::Inapplicable { option: "--replicas", only: "to a program without ragged_all_to_all" });
-        }
         if options.ignore_annotations {
             module = unannotate(&module);
         }
@@ -188,8 +182,7 @@ impl<'a> Pipeline<'a> {
         let (module, order) = stages::cut(module, &options, step.is_some())?;
         let module = if options.model.stages() > 1 { module } else { placement::place(module, &cluster, &options)? };
         let mut module = replicas::wrap(replicas, module, &options)?;
-        let assigned = target::assign(module.mesh, &options.devices)?;
-        graph::eval::renumber_devices(&mut module, assigned);
+        target::assign(&mut module, &options.devices)?;
         graph::analysis::balance_experts(&mut module, options.imbalance.unwrap_or(1.0));
         let cluster = cluster.with_device_order(module.mesh.device_ids);
         // A cluster file may have changed under its name.
@@ -221,10 +214,16 @@ impl<'a> Pipeline<'a> {
         partitioner::check_channels(&module)?;
         let own = Options { mesh: Some(module.mesh), ..options.clone() };
         let (mesh, cluster) = target::settle(module.mesh, 1, &own, default_chip, known)?;
-        graph::eval::renumber_devices(&mut module, target::assign(mesh, &options.devices)?);
+        module.mesh = mesh;
+        target::assign(&mut module, &options.devices)?;
         graph::analysis::balance_experts(&mut module, options.imbalance.unwrap_or(1.0));
         let cluster = options.extensions.price(cluster).with_device_order(module.mesh.device_ids);
         Ok(Self::new(module, cluster, options))
+    }
+
+    /// The same without the stages of a saved plan, for a module that is no longer that plan's.
+    pub fn changed(self) -> Self {
+        Self { saved: None, ..self }
     }
 
     pub fn optimize(mut self) -> Self {

@@ -1,6 +1,7 @@
 //! `--replicas` and `--shared`.
 
-use shardwright_graph::{Axes, Module, Op};
+use shardwright_graph::analysis::has_exchange;
+use shardwright_graph::{Axes, Module, Op, Region, Transfer};
 use shardwright_rewrite::Replicas;
 
 use crate::pin::{describe_arguments, matching};
@@ -18,6 +19,11 @@ pub(crate) fn take(module: &mut Module, given: &Options) -> Result<Replicas, Cau
 
 /// The program of all `replicas`, from that of one.
 pub(crate) fn wrap(replicas: Replicas, module: Module, options: &Options) -> Result<Module, Cause> {
+    // With one device in each replica, the ids that these ops list are the replicas'.
+    if replicas.count() > 1 && module.mesh.devices() > 1 && lists_ids(&module.main().body) {
+        let option = "more than one device in each replica";
+        return Err(Cause::Inapplicable { option, only: "to a program without send, recv or ragged_all_to_all" });
+    }
     let mut shared = vec![false; module.main().arguments.len()];
     for pattern in &options.shared {
         let numbers = matching(pattern, module.main());
@@ -37,4 +43,13 @@ pub(crate) fn name(module: &mut Module, axes: Axes) {
     if let Some(id) = found.filter(|_| !axes.is_empty()) {
         body.set_op(id, Op::Replicate(axes));
     }
+}
+
+/// Whether an op of `body` lists the ids of its devices, which would be those of the first replica alone.
+fn lists_ids(body: &Region) -> bool {
+    let mut sends = false;
+    body.walk(&mut |_, node| {
+        sends |= matches!(node.op, Op::Transfer(it) if matches!(*it, Transfer::Send { host: false, .. }));
+    });
+    sends || has_exchange(body)
 }

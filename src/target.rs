@@ -3,7 +3,9 @@
 use std::fs;
 
 use shardwright_cluster::{Chip, Cluster};
-use shardwright_graph::{Mesh, Name};
+use shardwright_graph::eval::renumber_devices;
+use shardwright_graph::{Mesh, Module, Name, Origin};
+use shardwright_partitioner::fix_partition_ids;
 use shardwright_partitioner::pipeline::staged_mesh;
 
 use crate::plan::DEFAULT_CHIP;
@@ -65,11 +67,11 @@ pub(crate) fn settle(
     }
 }
 
-/// `mesh` with the device `ids[p]` at each position `p`, or as it is if there are no `ids`.
-pub(crate) fn assign(mesh: Mesh, ids: &[usize]) -> Result<Mesh, Cause> {
-    let devices = mesh.devices();
+/// Puts the device `ids[p]` at each position `p` of the module's mesh, if there are any `ids`. Its results stay the same.
+pub(crate) fn assign(module: &mut Module, ids: &[usize]) -> Result<(), Cause> {
+    let devices = module.mesh.devices();
     if ids.is_empty() {
-        return Ok(mesh);
+        return Ok(());
     } else if ids.len() != devices {
         return Err(Cause::Devices(format!("has length {}, but the mesh has {devices} positions", ids.len())));
     }
@@ -85,7 +87,14 @@ pub(crate) fn assign(mesh: Mesh, ids: &[usize]) -> Result<Mesh, Cause> {
             Some(is_taken) => *is_taken = true,
         }
     }
-    Ok(Mesh { device_ids: if ids.is_sorted() { &[] } else { ids }.into(), ..mesh })
+    let mesh = Mesh { device_ids: if ids.is_sorted() { &[] } else { ids }.into(), ..module.mesh };
+    if mesh != module.mesh {
+        fix_partition_ids(module).map_err(|Origin { line, .. }| {
+            Cause::Devices(format!("would change the `partition_id` at line {line}, since the mesh has its own order"))
+        })?;
+        renumber_devices(module, mesh);
+    }
+    Ok(())
 }
 
 /// The cluster that the options name, or else one of `default_chip` with this many `devices`.

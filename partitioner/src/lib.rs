@@ -8,6 +8,7 @@
 mod algorithms;
 mod annotate;
 mod check;
+mod devices;
 mod emit;
 mod error;
 mod exchange;
@@ -27,6 +28,7 @@ mod witness;
 
 pub use annotate::annotate;
 pub use check::{Flaw, Proof, check_rewritten};
+pub use devices::fix_partition_ids;
 pub use error::PartitionError;
 pub use place::{PlaceError, is_only_pinned, place};
 pub use propagate::propagate;

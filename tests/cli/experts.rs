@@ -45,7 +45,7 @@ fn an_exchange_keeps_its_positions_under_other_device_ids() {
 
 #[test]
 fn an_exchange_is_not_replicated() {
-    assert!(check("run experts.mlir --replicas 2").contains("to a program without ragged_all_to_all"));
+    assert!(check("run experts.mlir --replicas 2").contains("to a program without send, recv or ragged_all_to_all"));
 }
 
 #[test]

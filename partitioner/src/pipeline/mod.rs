@@ -14,9 +14,10 @@ mod schedule;
 mod sums;
 
 pub use schedule::{Extent, Pass, Schedule, ScheduleError, Task};
-use shardwright_graph::analysis::counted_loop;
+use shardwright_graph::analysis::{counted_loop, has_exchange};
 use shardwright_graph::{Axes, Axis, Function, Intern, Located, Mesh, Module, Op, Origin, Sharding, Target};
 
+use crate::devices::{fix_partition_ids, repeat_groups};
 use crate::split::{self, Order};
 
 /// The mesh axis that numbers the stages.
@@ -38,6 +39,8 @@ pub enum CutError {
     TooShallow { places: usize, chunks: usize },
     #[error("{0} has side effects, whose order a pipeline would not keep")]
     Effects(&'static str),
+    #[error("{0} names devices by their ids, which only the first stage would have")]
+    NamesDevices(&'static str),
     #[error("{0} needs a result of the microbatch before, so microbatches cannot overlap")]
     Recurrent(&'static str),
     #[error("the schedule does not suit this pipeline: {0}")]
@@ -65,7 +68,9 @@ pub fn cut(
         return Err(Origin::default().error(CutError::StagesSplit));
     }
     let targets: Vec<_> = (0..stages).map(|index| Intern::new(Target { axes, index, on_host: false })).collect();
-    module.mesh = staged_mesh(module.mesh, stages);
+    if stage_axis(module.mesh, stages).is_none() {
+        repeat_on_stages(&mut module, stages)?;
+    }
 
     let main = &mut module.main_mut().body;
     main.remove_dead();
@@ -100,6 +105,18 @@ pub fn cut(
     *step = staged.region;
     *main = outer::stage(main, id, &staged.homes, &targets);
     Ok((module, order))
+}
+
+/// Gives each of the `stages` a copy of the module's mesh, on which its ops mean what they did.
+fn repeat_on_stages(module: &mut Module, stages: usize) -> Result<(), Located<CutError>> {
+    if has_exchange(&module.main().body) {
+        return Err(Origin::default().error(CutError::NamesDevices("ragged_all_to_all")));
+    }
+    fix_partition_ids(module).map_err(|origin| origin.error(CutError::NamesDevices("partition_id")))?;
+    let mesh = module.mesh;
+    repeat_groups(&mut module.main_mut().body, mesh.devices(), stages);
+    module.mesh = staged_mesh(mesh, stages);
+    Ok(())
 }
 
 fn stage_axis(mesh: Mesh, stages: usize) -> Option<Axis> {

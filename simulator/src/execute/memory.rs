@@ -24,12 +24,12 @@ pub struct Memory {
 impl Memory {
     /// The tensor of `ty` at `address`.
     pub fn read_tensor(&self, address: u64, ty: Type) -> Tensor {
-        self.read_runs(address, ty, [(0, 0..ty.elements())].into_iter())
+        self.read_runs(address, ty, whole(ty))
     }
 
     /// Puts `tensor` at `address`.
     pub fn write_tensor(&mut self, address: u64, tensor: &Tensor) {
-        self.write_runs(address, tensor, [(0, 0..tensor.ty().elements())].into_iter());
+        self.write_runs(address, tensor, whole(tensor.ty()));
     }
 
     /// Fills `bytes` from `address` on.
@@ -89,6 +89,11 @@ impl Memory {
 
 /// Elements of a tile that lie side by side in memory, after the index there of the first.
 pub(super) type Run = (u64, Range<usize>);
+
+/// All elements of `ty` as one run. A token takes no memory.
+fn whole(ty: Type) -> impl Iterator<Item = Run> {
+    (ty.element() != ElementType::Token).then(|| (0, 0..ty.elements())).into_iter()
+}
 
 /// The bytes that hold `count` elements at `address`, from the one at `first` on.
 pub(super) fn span(address: u64, element: ElementType, first: u64, count: usize) -> Range<u64> {
