@@ -105,8 +105,8 @@ pub use plan::{Plan, plan, save_plan};
 pub use profile::{Profile, ProfiledKernel};
 pub use program::Program;
 pub use quantize::{
-    Cost, Quantization, QuantizeError, QuantizeOptions, QuantizedLayer, Ranges, Reason, WeightRule, calibration_files,
-    quantize,
+    Cost, FloatProducts, Quantization, QuantizeError, QuantizeOptions, QuantizedLayer, Ranges, Reason, WeightRule,
+    calibration_files, quantize,
 };
 pub use rewriting::{RewriteChain, RewriteStep, RewriteSummary, RuleFate, RuleSummary, Rules};
 pub use run::{Backend, Inputs, Run, RunOptions, run};

@@ -4,7 +4,7 @@ use serde::Serialize;
 use shardwright_rewrite::quantize::{Layer, Lifted, Scheme};
 use wildmatch::WildMatch;
 
-use super::{QuantizeError, QuantizeOptions};
+use super::{FloatProducts, QuantizeError, QuantizeOptions};
 use crate::Cause;
 
 /// A sensitive layer has this many times the median error, and so adds as much noise as sixteen usual layers.
@@ -36,7 +36,8 @@ pub enum Reason {
 pub(super) fn by_name(lifted: &Lifted, scheme: Scheme, asked: &QuantizeOptions) -> Result<Vec<Option<Reason>>, Cause> {
     let layers = lifted.layers();
     if layers.is_empty() {
-        return Err(QuantizeError::NoLayers.into());
+        let unreached = FloatProducts::of(lifted).into_iter().next();
+        return Err(unreached.map_or(QuantizeError::NoLayers, QuantizeError::Unreached).into());
     }
     let globs = |option, patterns: &[String]| {
         let glob = |pattern: &String| {

@@ -22,7 +22,7 @@ use strum::VariantNames;
 pub use self::choice::Reason;
 use self::measure::Runnable;
 pub use self::ranges::Ranges;
-pub use self::report::{Cost, Quantization, QuantizedLayer};
+pub use self::report::{Cost, FloatProducts, Quantization, QuantizedLayer};
 use self::samples::{Sample, Samples};
 pub use self::samples::{WeightRule, calibration_files};
 use crate::model::Weights;
@@ -77,6 +77,8 @@ pub enum QuantizeError {
     Sample { name: String, why: String },
     #[error("the program has no float dot or convolution to quantize")]
     NoLayers,
+    #[error("no product of the program can be quantized: {0}")]
+    Unreached(FloatProducts),
     #[error("{option}: no layer matches `{pattern}`; the layers are {layers}")]
     NoMatch { option: &'static str, pattern: String, layers: String },
 }
@@ -119,9 +121,13 @@ fn execute(
         return Err(Cause::Inapplicable { option: "quantize", only: "to a program that is not partitioned yet" });
     }
     let module = lift_variables(inline(module)?)?;
+    if !module.replica_axes().is_empty() {
+        let only = "to one replica's program; give --replicas when you plan or run the result";
+        return Err(Cause::Inapplicable { option: "quantize", only });
+    }
     memory::check_run(&module, false)?;
     // This comes before the calibration, so that a mistake in the options loses no work.
-    let price = |module| report::simulate(module, step.clone(), &options);
+    let price = |module| report::simulate(module, step.clone(), program.saved(), &options);
     let (float, cluster) = price(module.clone())?;
 
     let mut samples = Samples::open(program, &module, first, source, checkpoint, asked)?;
@@ -180,6 +186,7 @@ fn execute(
         measuring_seconds,
         output_error,
         layers,
+        unreached: FloatProducts::of(&lifted),
         cluster: cluster.to_string(),
         float: Cost::of(&float),
         quantized,

@@ -4,18 +4,20 @@ use std::fmt;
 use std::path::Path;
 
 use comfy_table::{CellAlignment, Table, presets};
+use indexmap::IndexMap;
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::Serialize;
 use shardwright_cluster::Cluster;
 use shardwright_graph::eval::Tensor;
 use shardwright_graph::{Module, Origin};
-use shardwright_rewrite::quantize::{Format, Layer, Lifted, Scheme};
+use shardwright_rewrite::quantize::{Format, Layer, Lifted, Scheme, Unreached};
 use shardwright_simulator::Report;
 
 use super::{Ranges, Reason, WeightRule};
 use crate::breakdown::place;
 use crate::pipeline::Pipeline;
 use crate::run::DEFAULT_CHIP;
+use crate::saved::Saved;
 use crate::units::{bytes, change, count, seconds, signed};
 use crate::{Cause, Error, ModelStep, Options, write_arrays, write_file};
 
@@ -46,6 +48,8 @@ pub struct Quantization {
     pub output_error: f64,
     /// The dots and convolutions, in the program's order.
     pub layers: Vec<QuantizedLayer>,
+    /// The products that no scheme reaches.
+    pub unreached: Vec<FloatProducts>,
     /// The cluster that the costs are for.
     pub cluster: String,
     /// The cost of the float program.
@@ -77,6 +81,19 @@ pub struct QuantizedLayer {
     pub bytes_saved: i64,
 }
 
+/// Products that are no layers, all for one reason.
+#[derive(Clone, Debug, Serialize)]
+pub struct FloatProducts {
+    /// The reason.
+    pub why: &'static str,
+    /// How many there are.
+    pub count: usize,
+    /// The first one's op.
+    pub op: &'static str,
+    /// The first one's place.
+    pub source: String,
+}
+
 /// A simulated step.
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct Cost {
@@ -98,14 +115,37 @@ impl Quantization {
     }
 }
 
+impl FloatProducts {
+    pub(super) fn of(lifted: &Lifted) -> Vec<Self> {
+        let mut by_reason = IndexMap::new();
+        for Unreached { origin, op, why } in lifted.unreached() {
+            by_reason.entry(why).or_insert_with(|| Self { why, count: 0, op, source: place(origin) }).count += 1;
+        }
+        by_reason.into_values().collect()
+    }
+}
+
+impl fmt::Display for FloatProducts {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "the {} at {} stays in float, since {}", self.op, self.source, self.why)?;
+        if self.count > 1 { write!(f, " ({} more like it)", self.count - 1) } else { Ok(()) }
+    }
+}
+
 impl Cost {
     pub(super) fn of(report: &Report) -> Self {
         Self { step_seconds: report.step_seconds, peak_memory_bytes: report.peak_memory_bytes }
     }
 }
 
-pub(super) fn simulate(module: Module, step: Option<ModelStep>, options: &Options) -> Result<(Report, Cluster), Cause> {
-    let mut pipeline = Pipeline::start_from(module, step, None, options, DEFAULT_CHIP)?.optimize().partition()?;
+pub(super) fn simulate(
+    module: Module,
+    step: Option<ModelStep>,
+    saved: Option<&Saved>,
+    options: &Options,
+) -> Result<(Report, Cluster), Cause> {
+    let mut pipeline =
+        Pipeline::start_from(module, step, saved, options, DEFAULT_CHIP)?.changed().optimize().partition()?;
     Ok((pipeline.simulate()?, pipeline.cluster))
 }
 
@@ -186,6 +226,7 @@ impl fmt::Display for Quantization {
         if !sensitive.is_empty() {
             writeln!(f, "Sensitive, so left in float: {}", sensitive.join(", "))?;
         }
+        self.unreached.iter().try_for_each(|products| writeln!(f, "No layer: {products}"))?;
         if self.weight_rule == WeightRule::RightOperands {
             writeln!(f, "Without two samples that differ, the right operands of products were taken for the weights")?;
         }

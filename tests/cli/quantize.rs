@@ -211,3 +211,50 @@ fn errors_name_the_file() {
     ");
     assert!(!case.0.path().join("out.mlir").exists());
 }
+
+#[test]
+fn a_saved_plan_is_priced_on_its_own_cluster() {
+    let case = Case::new(2, 0.0);
+    case.json("plan mlp.mlir --cluster tpu-v5e:2 -o mlp.plan");
+    let saved = case.json("quantize mlp.plan --calibration set --weights w.npz -o out.mlir");
+    let source = case.quantize("--cluster tpu-v5e:2");
+    for key in ["cluster", "float", "quantized", "with_narrow_weights"] {
+        assert_eq!(saved[key], source[key], "{key}");
+    }
+}
+
+#[test]
+fn every_scheme_runs_on_unlike_devices() {
+    let case = Case::new(2, 0.0);
+    fs::write(case.0.path().join("mixed.toml"), include_str!("../../examples/mixed_cluster.toml")).unwrap();
+    for scheme in ["static-int8", "dynamic-int8", "weight-int4 --block 8", "fp8"] {
+        case.quantize(&format!("--scheme {scheme} --cluster mixed.toml"));
+        let [mixed, plain] = ["--cluster mixed.toml", "--backend reference"]
+            .map(|it| case.run(&format!("out.mlir --weights w.npz {it}")));
+        assert!(distance(&plain, &mixed) < 1e-3, "{scheme}");
+    }
+}
+
+#[test]
+fn products_that_no_scheme_reaches_are_named() {
+    let case = Case::new(2, 0.0);
+    let first = "%0 = stablehlo.dot %x, %a : (tensor<16x32xf32>, tensor<32x32xf32>) -> tensor<16x32xf32>";
+    let manual = r#"%0 = sdy.manual_computation(%x, %a) in_shardings=[<@mesh, [{"d"}, {}]>, <@mesh, [{}, {}]>]
+        out_shardings=[<@mesh, [{"d"}, {}]>] manual_axes={"d"} (%p: tensor<8x32xf32>, %q: tensor<32x32xf32>) {
+      %r = stablehlo.dot %p, %q : (tensor<8x32xf32>, tensor<32x32xf32>) -> tensor<8x32xf32>
+      sdy.return %r : tensor<8x32xf32>
+    } : (tensor<16x32xf32>, tensor<32x32xf32>) -> tensor<16x32xf32>"#;
+    let text = format!(r#"sdy.mesh @mesh = <["d"=2]>{}"#, MLP.replace(first, manual));
+    let said = "the dot_general at line 6 stays in float, since it is in a shard_map";
+    for (result, expected) in [("%3", "No layer: "), ("%1", "error: no product of the program can be quantized: ")] {
+        fs::write(case.0.path().join("mlp.mlir"), text.replace("return %3", &format!("return {result}"))).unwrap();
+        let report = case.check(&format!("{QUANTIZE} --weights w.npz"));
+        assert!(report.contains(&format!("{expected}{said}\n")), "{report}");
+    }
+}
+
+#[test]
+fn replicas_are_refused() {
+    let refusal = Case::new(1, 0.0).check(&format!("{QUANTIZE} --weights w.npz --replicas 2"));
+    assert!(refusal.contains("quantize applies only to one replica's program"), "{refusal}");
+}

@@ -21,6 +21,7 @@ mod lift;
 mod numbers;
 mod probes;
 mod products;
+mod unreached;
 mod weights;
 mod writer;
 
@@ -31,6 +32,7 @@ use strum::{Display, EnumIter, EnumString, IntoStaticStr, VariantNames};
 pub use affine::{Affine, AffineError, affine};
 use lift::Site;
 pub use numbers::narrow;
+pub use unreached::Unreached;
 use writer::{Arguments, Goal, Task};
 
 /// The most products of two bytes whose sum, with any zero point, is sure to fit in 32 bits.
@@ -143,6 +145,13 @@ impl Lifted {
     /// The layers, in the order in which they run.
     pub fn layers(&self) -> &[Layer] {
         &self.layers
+    }
+
+    /// The float products that are no layers.
+    pub fn unreached(&self) -> Vec<Unreached> {
+        let mut found = Vec::new();
+        unreached::find(&self.module.main().body, None, &mut found);
+        found
     }
 
     /// The number of activations whose ranges a static scheme needs.
