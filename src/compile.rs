@@ -8,7 +8,7 @@ use shardwright_backends::{LowerError, cuda, tpu, xla};
 use shardwright_graph::{Module, print};
 
 use crate::modules::modules;
-use crate::output::make_folder;
+use crate::output::write_folder;
 use crate::pipeline::{self, Pipeline};
 use crate::plan::DEFAULT_CHIP;
 use crate::{Cause, Error, Options, Program, Shortfall, placement, write_file};
@@ -53,14 +53,14 @@ pub fn compile(program: &Program, stage: Stage, options: &Options) -> Result<Com
 
 impl Compiled {
     /// Writes the text to the file at `path`, or each of its parts to a file in the folder at `path`, which is made if
-    /// need be.
+    /// need be. All are written or none, and the modules of further regions that were there are removed.
     pub fn write(&self, path: &Path) -> Result<(), Error> {
-        let write = |path: &Path, text: &str| write_file(path, |out| out.write_all(text.as_bytes()));
         if self.files.is_empty() {
-            return write(path, &self.text);
+            return write_file(path, |out| out.write_all(self.text.as_bytes()));
         }
-        make_folder(path)?;
-        self.files.iter().try_for_each(|(name, text)| write(&path.join(name), text))
+        write_folder(path, ["region_", ".mlir"], |draft| {
+            self.files.iter().try_for_each(|(name, text)| draft.add(name, |out| out.write_all(text.as_bytes())))
+        })
     }
 }
 

@@ -10,7 +10,7 @@ use shardwright_graph::Type;
 use shardwright_simulator::{Activity, Slice, Task, TaskKind, Timeline, Track};
 
 use crate::breakdown::place;
-use crate::output::make_folder;
+use crate::output::write_folder;
 use crate::plan::describe_groups;
 use crate::{Cause, Error, Plan, write_file};
 
@@ -32,16 +32,17 @@ impl Plan {
         })
     }
 
-    /// Writes `step.N.et` for each device N and `groups.json` to `folder`, which is made if need be. Each file is
-    /// written whole or not at all.
+    /// Writes `step.N.et` for each device N and `groups.json` to `folder`, which is made if need be. All are written
+    /// or none, and the traces of further devices that were there are removed.
     pub fn write_chakra(&self, folder: &Path) -> Result<(), Error> {
         let chakra = self.report.chakra(self.module.mesh.devices()).map_err(Cause::from)?;
-        make_folder(folder)?;
-        for rank in 0..chakra.ranks() {
-            write_file(&folder.join(format!("step.{rank}.et")), |out| chakra.write(rank, &label, out))?;
-        }
         let groups: Map<_, _> = chakra.groups().map(|(name, ranks)| (name, ranks.into())).collect();
-        write_file(&folder.join("groups.json"), |out| writeln!(out, "{}", Value::from(groups)))
+        write_folder(folder, ["step.", ".et"], |draft| {
+            for rank in 0..chakra.ranks() {
+                draft.add(&format!("step.{rank}.et"), |out| chakra.write(rank, &label, out))?;
+            }
+            draft.add("groups.json", |out| writeln!(out, "{}", Value::from(groups)))
+        })
     }
 
     fn write_events(&self, events: &mut Events) -> io::Result<()> {

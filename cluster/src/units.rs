@@ -42,7 +42,8 @@ pub(crate) fn torus_rank<'de, D: Deserializer<'de>>(input: D) -> Result<usize, D
 }
 
 pub(crate) fn positive<'de, D: Deserializer<'de>>(input: D) -> Result<f64, D::Error> {
-    checked(input, "a positive number", |&number: &f64| number > 0.0 && number.is_finite())
+    // Beyond these, times overflow.
+    checked(input, "a positive number, from 1e-9 to 1e30", |number| (1e-9..=1e30).contains(number))
 }
 
 pub(crate) fn at_least_one<'de, D: Deserializer<'de>>(input: D) -> Result<f64, D::Error> {
@@ -54,7 +55,7 @@ pub(crate) fn seconds<'de, D: Deserializer<'de>>(input: D) -> Result<f64, D::Err
 }
 
 pub(crate) fn fraction<'de, D: Deserializer<'de>>(input: D) -> Result<f64, D::Error> {
-    checked(input, "a fraction above 0 and at most 1", |&fraction: &f64| fraction > 0.0 && fraction <= 1.0)
+    checked(input, "a fraction above 0 and at most 1", |fraction| (1e-9..=1.0).contains(fraction))
 }
 
 pub(crate) fn some_fraction<'de, D: Deserializer<'de>>(input: D) -> Result<Option<f64>, D::Error> {

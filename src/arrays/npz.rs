@@ -25,6 +25,9 @@ const MAX_HEADER_BYTES: usize = 10_000;
 
 pub(super) struct Npz<R>(ZipArchive<R>);
 
+/// Drops all that follows a failed write. A zip writer goes on as it is dropped, and would print its own error.
+struct UntilFailure<'a>(Option<&'a mut dyn Write>);
+
 /// What a `.npy` file says before its data.
 struct Header {
     /// The bytes up to the data.
@@ -137,7 +140,7 @@ impl Header {
 }
 
 pub(super) fn write(out: &mut dyn Write, arrays: &[(String, Tensor)]) -> io::Result<()> {
-    let mut archive = ZipWriter::new_stream(out);
+    let mut archive = ZipWriter::new_stream(UntilFailure(Some(out)));
     for (name, tensor) in arrays {
         let (ty, mut data) = (tensor.ty(), Cow::Borrowed(tensor.bytes()));
         // A tensor sign-extends narrow integers, and NumPy leaves their high bits zero.
@@ -154,6 +157,20 @@ pub(super) fn write(out: &mut dyn Write, arrays: &[(String, Tensor)]) -> io::Res
     }
     archive.finish()?;
     Ok(())
+}
+
+impl Write for UntilFailure<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if let Some(out) = self.0.take() {
+            out.write_all(bytes)?;
+            self.0 = Some(out);
+        }
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
 }
 
 fn npy_header(ty: Type) -> Vec<u8> {

@@ -260,13 +260,13 @@ pub fn load(path: &Path, terminal: Terminal) -> Result<Program, Error> {
 
 impl Compile {
     fn execute(self, terminal: Terminal) -> Result<(), Error> {
-        overwrite::check(self.job.files(), &self.output)?;
+        let file = self.output.filter(|path| path != Path::new(STANDARD_STREAM));
+        overwrite::check(self.job.files(), &file)?;
         let stage = self.emit.unwrap_or(Stage::Input);
         let compiled = crate::compile(&self.job.load(terminal)?, stage, &self.job.options)?;
         if let Some(shortfall) = &compiled.shortfall {
             terminal.remark("warning", shortfall);
         }
-        let file = self.output.filter(|path| path != Path::new(STANDARD_STREAM));
         if let Some(file) = &file {
             unless_closed(compiled.write(file))?;
         }

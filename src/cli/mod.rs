@@ -1,16 +1,20 @@
 //! The `shardwright` command. This folder is the only code that touches the terminal.
 
+mod allocator;
 mod commands;
 mod overwrite;
 mod progress;
 mod quantize;
+mod signals;
 mod studies;
 mod terminal;
 
+use std::error::Error as _;
 use std::ffi::OsString;
 
 use clap::Parser;
 
+pub use self::allocator::Allocator;
 use self::commands::Command;
 use self::terminal::Terminal;
 
@@ -50,9 +54,19 @@ pub const STACK_BYTES: usize = 8 << 20;
 
 /// Runs a command line, whose first word is the command's own name, and gives its exit status.
 pub fn main(words: impl IntoIterator<Item = OsString>) -> u8 {
-    _ = rayon::ThreadPoolBuilder::new().stack_size(STACK_BYTES).build_global();
     let Arguments { command, json } = Arguments::parse_from(words);
     let terminal = Terminal { json };
+    if let Err(why) = start_threads() {
+        terminal.remark("error", format_args!("cannot start a thread: {why}; RAYON_NUM_THREADS=1 asks for the fewest"));
+        return Status::BadInput as u8;
+    }
     let status = command.execute(terminal).unwrap_or_else(|error| terminal.fail(&error));
     status as u8
+}
+
+fn start_threads() -> Result<(), String> {
+    signals::listen().map_err(|error| error.to_string())?;
+    // An error without a source only says that there is a pool already.
+    let refusal = rayon::ThreadPoolBuilder::new().stack_size(STACK_BYTES).build_global().err();
+    refusal.and_then(|error| error.source().map(ToString::to_string)).map_or(Ok(()), Err)
 }

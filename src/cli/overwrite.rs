@@ -12,6 +12,9 @@ pub fn check<'a>(
     let mut used: Vec<_> =
         inputs.into_iter().filter_map(|path| Some((path.canonicalize().ok()?, "an input"))).collect();
     for output in outputs {
+        if output == Path::new("-") {
+            return Err(Cause::Inapplicable { option: "`-` as an output", only: "to `compile`; name a file" }.into());
+        }
         let Some(target) = target(output) else { continue };
         if let Some(&(_, role)) = used.iter().find(|(path, _)| *path == target) {
             return Err(Cause::Overwrite { name: output.display().to_string(), role }.into());

@@ -2,7 +2,9 @@
 
 mod budgets;
 mod clusters;
+mod combinations;
 mod compile;
+mod devices;
 mod errors;
 mod experts;
 mod explain;
@@ -11,6 +13,7 @@ mod grad;
 mod kernels;
 mod microbatches;
 mod models;
+mod mutations;
 mod pipelines;
 mod placement;
 mod plan;
@@ -26,6 +29,7 @@ mod serve;
 mod solve;
 mod state;
 mod strategies;
+mod stress;
 mod sweep;
 mod tidy;
 mod traces;
@@ -33,6 +37,7 @@ mod trends;
 mod weights;
 mod xla;
 
+use std::ops::Range;
 use std::path::Path;
 
 use assert_cmd::Command;
@@ -72,6 +77,13 @@ fn check_stdin(line: &str, stdin: impl Into<Vec<u8>>) -> String {
 /// The one object that a successful command prints with `--json`.
 fn json(line: &str) -> serde_json::Value {
     serde_json::from_slice(&command(line).arg("--json").assert().success().get_output().stdout).unwrap()
+}
+
+/// The seeds of a generated test: those of `SHARDWRIGHT_SEEDS=0..10000`, or else the `quick` ones.
+fn seeds(quick: Range<u64>) -> Range<u64> {
+    let Ok(range) = std::env::var("SHARDWRIGHT_SEEDS") else { return quick };
+    let (start, end) = range.split_once("..").expect("a range such as 0..1000");
+    start.parse().unwrap()..end.parse().unwrap()
 }
 
 #[test]

@@ -55,7 +55,7 @@ pub use collective::running_groups;
 pub use compare::{Mismatch, Tolerance, compare};
 pub use dot::Matrices;
 pub use random::random_inputs;
-pub use tensor::{Tensor, check_memory};
+pub use tensor::{Tensor, check_memory, is_checking_memory};
 pub(crate) use transfer::exchange_groups;
 pub use transfer::renumber_devices;
 

@@ -1,5 +1,6 @@
 //! Tensors with data.
 
+use std::cell::Cell;
 use std::fmt;
 use std::sync::Arc;
 
@@ -25,12 +26,23 @@ pub(super) struct Buffer {
     words: Vec<u64>,
 }
 
+thread_local! {
+    static IS_CHECKING: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Whether this thread is within [`check_memory`], so that an allocator may refuse it without ending the process.
+pub fn is_checking_memory() -> bool {
+    IS_CHECKING.get()
+}
+
 /// Fails if the system would refuse the memory for a tensor of `ty`, where making one would end the process.
 pub fn check_memory(ty: Type) -> Result<(), EvalError> {
     const SURELY_AVAILABLE: usize = 1 << 24;
     let bytes = ty.elements().saturating_mul(ty.element().width());
     let mut probe = Vec::<u8>::new();
+    IS_CHECKING.set(true);
     let available = bytes <= SURELY_AVAILABLE || probe.try_reserve_exact(bytes).is_ok();
+    IS_CHECKING.set(false);
     // An allocation that nothing uses may be optimized away, and then it always succeeds.
     std::hint::black_box(&probe);
     available.then_some(()).ok_or(EvalError::OutOfMemory(ty))
