@@ -258,3 +258,32 @@ fn replicas_are_refused() {
     let refusal = Case::new(1, 0.0).check(&format!("{QUANTIZE} --weights w.npz --replicas 2"));
     assert!(refusal.contains("quantize applies only to one replica's program"), "{refusal}");
 }
+
+#[test]
+fn each_expert_gets_its_own_scales() {
+    const EXPERTS: &str = r#"
+    func.func @main(%x: tensor<16x32xf32>, %w: tensor<64x32xf32> loc("experts")) -> tensor<16x32xf32> {
+      %sizes = stablehlo.constant dense<8> : tensor<2xi32>
+      %each = stablehlo.reshape %w : (tensor<64x32xf32>) -> tensor<2x32x32xf32>
+      %0 = "chlo.ragged_dot"(%x, %each, %sizes) <{ragged_dot_dimension_numbers = #chlo.ragged_dot<
+        lhs_contracting_dimensions = [1], rhs_contracting_dimensions = [1], lhs_ragged_dimensions = [0],
+        rhs_group_dimensions = [0]>}> : (tensor<16x32xf32>, tensor<2x32x32xf32>, tensor<2xi32>) -> tensor<16x32xf32>
+      return %0 : tensor<16x32xf32>
+    }"#;
+    let case = Case::new(2, 0.0);
+    fs::write(case.0.path().join("mlp.mlir"), EXPERTS).unwrap();
+    // Under the first expert's scales, the second would be all zeros.
+    let both = matrix(64, 7, 0.0);
+    let values = both.floats().enumerate().map(|(at, value)| if at < 32 * 32 { value } else { value / 1000.0 });
+    case.write("w.npz", vec![("arg1", Tensor::from_floats(both.ty(), values))]);
+    let float = case.run("mlp.mlir --weights w.npz");
+    for (scheme, limit, bytes) in [("weight-int8", 0.01, 6144), ("weight-int4 --block 8", 0.1, 6144)] {
+        let report = case.quantize(&format!("--scheme {scheme} --narrow-weights narrow.npz"));
+        assert_eq!(report["layers"][0]["bytes_saved"], bytes, "{scheme}");
+        let narrow = case.run("out.mlir --weights narrow.npz --cluster cpu:2");
+        for (float, narrow) in float.chunks(8 * 32).zip(narrow.chunks(8 * 32)) {
+            assert!((1e-4..limit).contains(&distance(float, narrow)), "{scheme}");
+        }
+    }
+    assert_eq!(reasons(&case.quantize("")), ["only a weight-only scheme takes a ragged product"]);
+}

@@ -37,6 +37,18 @@ pub(super) struct Site {
     pub is_rectified: bool,
 }
 
+impl Site {
+    /// Whether it multiplies groups of rows, whose sizes are its third operand, by a matrix each.
+    pub fn is_ragged(&self) -> bool {
+        matches!(self.op, Op::RaggedDot(_))
+    }
+
+    /// The number of operands of its product.
+    pub fn operands(&self) -> usize {
+        2 + usize::from(self.is_ragged())
+    }
+}
+
 /// The source of an activation's range.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Range {
@@ -101,7 +113,8 @@ impl Lifter<'_> {
             if let Some(pattern) = patterns.get(&id) {
                 let product = &source[pattern.product];
                 let (mut site, weight) = site(source, pattern, &weights, is_observable);
-                for side in (0..2).filter(|&side| is_observable && (side != site.side || weight.is_none())) {
+                let has_ranges = is_observable && !site.is_ragged();
+                for side in (0..2).filter(|&side| has_ranges && (side != site.side || weight.is_none())) {
                     let operand = product.operands[side];
                     let given = given_range(source, operand).filter(|it| side != site.side || it.zero_point == 0);
                     site.ranges[side] = Some(given.map(Range::Given).unwrap_or_else(|| {
@@ -187,10 +200,13 @@ fn pattern(region: &Region, product: NodeId) -> Option<(NodeId, Pattern)> {
         Op::Convolution(it) => {
             it.batch_groups(region.ty(node.operands[0]).shape(), region.ty(node.result()).shape()) == 1
         }
+        Op::RaggedDot(it) => it.group_dim.is_some(),
         _ => false,
     };
-    if !fits || !node.operands.iter().chain([&node.result()]).all(|&value| is_wide(region.ty(value))) {
+    if !fits || !node.operands[..2].iter().chain([&node.result()]).all(|&value| is_wide(region.ty(value))) {
         return None;
+    } else if matches!(node.op, Op::RaggedDot(_)) {
+        return Some((product, Pattern { product, bias: None, is_rectified: false }));
     }
     let next = |id: NodeId| {
         let value = region[id].result();
@@ -246,6 +262,10 @@ fn site(
             }
         }
         Op::Convolution(it) => kept = [vec![(it.input[0], it.output[0])], vec![(it.kernel[0], it.output[1])]],
+        // The result has no dimension for the groups, so these scales never follow the product.
+        Op::RaggedDot(it) => {
+            kept[1].extend((0..shapes[1].len()).filter(|dim| !it.dot.contracting[1].contains(dim)).map(|dim| (dim, 0)));
+        }
         _ => {}
     }
     let kept: [(Shape, Shape); 2] = kept.map(|pairs| pairs.into_iter().unzip());
@@ -274,7 +294,7 @@ fn wrap(b: &mut Builder, source: &Region, pattern: &Pattern, result: Value, map:
     b.origin = product.origin;
     let mut body = b.inner();
     let parameters: ValueList = operands.iter().map(|&operand| body.parameter(b.ty(operand))).collect();
-    let value = body.copy(source, product, &parameters[..2], Vec::new()).get(0);
+    let value = body.copy(source, product, &parameters[..product.operands.len()], Vec::new()).get(0);
     let value = epilogue(&mut body, value, pattern.bias.map(|(_, dim)| (parameters[2], dim)), pattern.is_rectified);
     annotate(&mut body, value, source[result]);
     let op = Op::Composite(Intern::new(Composite { name: Name::new(&format!("{PREFIX}{number}")), rule: None }));

@@ -79,7 +79,7 @@ pub struct Format {
     pub block: Option<usize>,
 }
 
-/// A dot or convolution of floats.
+/// A dot, ragged dot or convolution of floats.
 #[derive(Clone, Debug)]
 pub struct Layer {
     /// Its weight's argument, or else its scope. A repeated name ends in `#2`, `#3` and so on.
@@ -164,6 +164,8 @@ impl Lifted {
         let site = &self.sites[layer];
         if scheme.is_weight_only() {
             self.layers[layer].weight.is_none().then_some("it has no weight")
+        } else if site.is_ragged() {
+            Some("only a weight-only scheme takes a ragged product")
         } else if scheme.element().is_integer() && site.terms > MOST_TERMS {
             Some("its sums could overflow 32 bits")
         } else {

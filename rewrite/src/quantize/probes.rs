@@ -39,7 +39,7 @@ impl Writer<'_> {
         let site = &self.task.lifted.sites[layer];
         let quantized = self.task.affines(layer).map(|affines| self.quantized_product(node, site, affines));
         let b = &mut self.b;
-        let product = b.op(site.op.clone(), &operands[..2], site.ty);
+        let product = b.op(site.op.clone(), &operands[..site.operands()], site.ty);
         let exact = b.convert(product, SCALE);
         let quantized = quantized.map_or(exact, |it| b.convert(it, SCALE));
         let errors = b.binary(Subtract, quantized, exact);

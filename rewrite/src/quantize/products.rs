@@ -60,7 +60,7 @@ impl Writer<'_> {
     fn by_channel(&mut self, node: &Node, site: &Site, side: usize) -> [Value; 2] {
         let (value, kept) = (node.operands[side], &site.kept[side].0);
         let shape = self.source.ty(value).shape();
-        let group: Shape = (0..shape.len()).map(|dim| if kept.contains(&dim) { 1 } else { shape[dim] }).collect();
+        let group = channels(shape, kept);
         let is_weight = side == site.side && site.has_weight;
         let [numbers, scales] = if is_weight { self.weight(value, &group) } else { self.narrow_here(value, &group) };
         let sizes: Shape = kept.iter().map(|&dim| shape[dim]).collect();
@@ -69,10 +69,11 @@ impl Writer<'_> {
 
     /// The product of float activations and narrow weights.
     fn float_product(&mut self, node: &Node, site: &Site) -> Value {
-        let (mut operands, weight) = (self.map.all(&node.operands[..2]), node.operands[site.side]);
-        let ty = self.source.ty(weight);
-        if let Some(group) = self.task.format.block.and_then(|block| blocks(ty.shape(), &site.kept[site.side].0, block))
-        {
+        let (mut operands, weight) = (self.map.all(&node.operands[..site.operands()]), node.operands[site.side]);
+        let (ty, kept) = (self.source.ty(weight), &site.kept[site.side].0);
+        // The scales of a block, or of one of several matrices, must come before the product.
+        let blocks = self.task.format.block.and_then(|block| blocks(ty.shape(), kept, block));
+        if let Some(group) = blocks.or_else(|| site.is_ragged().then(|| channels(ty.shape(), kept))) {
             let ([numbers, scales], b) = (self.weight(weight, &group), &mut self.b);
             let (numbers, scales) = (b.convert(numbers, SCALE), spread(b, scales, ty.shape(), &group));
             let floats = b.binary(Multiply, numbers, scales);
@@ -154,6 +155,11 @@ fn whole_bias(b: &mut Builder, (bias, dim): (Value, usize), sums: &Sums, terms: 
         |at| Some((number(bias, at)? / number(sums.scales, at)?).round_ties_even()).filter(|it| it.abs() < room);
     let steps: Vec<f64> = (0..ty.elements()).map(steps).collect::<Option<_>>()?;
     Some(b.constant(Literal::from_floats(I32, steps), ty.with_element(I32)))
+}
+
+/// The tiles that each hold all the terms of a sum.
+fn channels(shape: &[usize], kept: &[usize]) -> Shape {
+    (0..shape.len()).map(|dim| if kept.contains(&dim) { 1 } else { shape[dim] }).collect()
 }
 
 /// The tiles of `block` terms along the longest summed dimension of a weight that it divides.

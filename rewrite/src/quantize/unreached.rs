@@ -20,9 +20,9 @@ pub struct Unreached {
 pub(super) fn find(region: &Region, closed: Option<&'static str>, found: &mut Vec<Unreached>) {
     for (_, node) in region.nodes().filter(|(_, node)| layer_of(node).is_none()) {
         let own = match &node.op {
-            Op::RaggedDot(_) => Some("it is ragged"),
+            Op::RaggedDot(it) if it.group_dim.is_none() => Some("it has no matrix for each group"),
             Op::Dot(dot) if dot.contracting[0].is_empty() => None,
-            Op::Dot(_) => Some("its result is no float"),
+            Op::Dot(_) | Op::RaggedDot(_) => Some("its result is no float"),
             Op::Convolution(_) => Some("it has batch groups"),
             _ => None,
         };
