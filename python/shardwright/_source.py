@@ -44,7 +44,7 @@ def load(program: Any, args: Sequence[Any], cluster: object) -> Source:
         for warning in opened.warnings():
             warnings.warn(warning, stacklevel=3)
         return Source(opened)
-    if hasattr(program, "lower"):
+    if hasattr(program, "lower") and not isinstance(program, bytes | bytearray):
         return of_traced(program, platform_of(cluster))
     if hasattr(program, "compiler_ir"):
         return of_lowered(program, "lowered")

@@ -94,8 +94,9 @@ impl Program {
     fn run(&self, py: Python, inputs: Vec<Array>, backend: &str, settings: Settings) -> PyResult<Vec<Array>> {
         let (run, options) = (RunOptions { backend: choice(backend)?, ..RunOptions::default() }, parse(&settings)?);
         let inputs = Inputs::Tensors(inputs.into_iter().map(tensor).collect::<PyResult<_>>()?);
-        let outputs = work(py, &options, || shardwright::run(&self.0, inputs, &run, &options))?.outputs;
-        Ok(outputs.iter().map(array).collect())
+        let program = self.0.clone();
+        let run = work_apart(py, options, move |options| shardwright::run(&program, inputs, &run, options))?;
+        Ok(run.outputs.iter().map(array).collect())
     }
 
     fn quantize(
@@ -246,32 +247,58 @@ fn work<T: Send>(
     watch(py, options, job, || Ok(()))
 }
 
+/// Like [`work`], for a job that may never end and cannot be stopped. Ctrl-C leaves it to itself.
+fn work_apart<T: Send + 'static>(
+    py: Python,
+    options: Options,
+    job: impl FnOnce(&Options) -> Result<T, shardwright::Error> + Send + 'static,
+) -> PyResult<T> {
+    let ((sender, mut receiver), stop) = (mpsc::channel(), options.watch.stop.clone());
+    let pool = pool()?;
+    pool.spawn(move || _ = sender.send(job(&options)));
+    loop {
+        match wait(py, &mut receiver) {
+            Some(outcome) => return outcome,
+            None => py.check_signals().inspect_err(|_| stop.store(true, Ordering::Relaxed))?,
+        }
+    }
+}
+
 /// Runs `job` without the GIL, and calls `tick` now and then. Ctrl-C stops its search.
-///
-/// Each call has threads of its own, since those of a lasting pool would be missing after Python forks.
 fn watch<T: Send>(
     py: Python,
     options: &Options,
     job: impl FnOnce() -> Result<T, shardwright::Error> + Send,
     tick: impl Fn() -> PyResult<()>,
 ) -> PyResult<T> {
-    let pool = rayon::ThreadPoolBuilder::new().stack_size(shardwright::cli::STACK_BYTES).build().map_err(refuse)?;
     let (sender, mut receiver) = mpsc::channel();
-    pool.in_place_scope(|scope| {
+    pool()?.in_place_scope(|scope| {
         scope.spawn(move |_| _ = sender.send(job()));
         let mut interruption = Ok(());
         loop {
-            let waiting = &mut receiver;
-            match py.detach(move || waiting.recv_timeout(TICK)) {
-                Ok(outcome) => return interruption.and(outcome.map_err(raise)),
-                Err(mpsc::RecvTimeoutError::Disconnected) => return Err(PyRuntimeError::new_err("a worker failed")),
-                Err(mpsc::RecvTimeoutError::Timeout) => {
-                    interruption = interruption.and_then(|()| py.check_signals()).and_then(|()| tick());
-                    options.watch.stop.fetch_or(interruption.is_err(), Ordering::Relaxed);
-                }
+            if let Some(outcome) = wait(py, &mut receiver) {
+                return interruption.and(outcome);
             }
+            interruption = interruption.and_then(|()| py.check_signals()).and_then(|()| tick());
+            options.watch.stop.fetch_or(interruption.is_err(), Ordering::Relaxed);
         }
     })
+}
+
+/// Threads for one call, since those of a lasting pool would be missing after Python forks.
+fn pool() -> PyResult<rayon::ThreadPool> {
+    // Without a handler, a panic in a job that nobody joins would abort Python.
+    let builder = rayon::ThreadPoolBuilder::new().stack_size(shardwright::cli::STACK_BYTES).panic_handler(drop);
+    builder.build().map_err(refuse)
+}
+
+/// A job's outcome, if it comes within a tick.
+fn wait<T: Send>(py: Python, receiver: &mut mpsc::Receiver<Result<T, shardwright::Error>>) -> Option<PyResult<T>> {
+    match py.detach(move || receiver.recv_timeout(TICK)) {
+        Ok(outcome) => Some(outcome.map_err(raise)),
+        Err(mpsc::RecvTimeoutError::Disconnected) => Some(Err(PyRuntimeError::new_err("a worker failed"))),
+        Err(mpsc::RecvTimeoutError::Timeout) => None,
+    }
 }
 
 fn parse<T: clap::Args + Default>(settings: &Settings) -> PyResult<T> {

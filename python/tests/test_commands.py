@@ -165,3 +165,22 @@ def test_a_sweep_of_services_picks_the_most_throughput_under_a_limit():
     limit = shardwright.serve("gpt2", batch=8, **requests)["token_seconds"]
     sweep = shardwright.sweep("gpt2", vary={"batch": [1, 8, 64]}, max_token_time=limit, **requests)
     assert sweep.best["options"] == {"batch": "8"}
+
+
+def test_ctrl_c_returns_from_a_run_that_never_ends():
+    script = """
+import _thread, threading, jax, numpy, shardwright
+forever = jax.jit(lambda x: jax.lax.while_loop(lambda i: i > 0, abs, x)).lower(1).as_text()
+try:
+    threading.Timer(1, _thread.interrupt_main).start()
+    shardwright.run(forever, numpy.int32(1))
+except KeyboardInterrupt:
+    print("interrupted")
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120, check=True)
+    assert done.stdout == "interrupted\n"
+
+
+def test_bytes_are_no_program():
+    with pytest.raises(TypeError, match="not a bytes"):
+        shardwright.plan(b"module {}")
