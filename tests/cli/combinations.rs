@@ -2,10 +2,11 @@
 
 use fastrand::Rng;
 use rayon::prelude::*;
+use shardwright::backends::xla::ExportError;
 use shardwright::graph::eval::{self, Tensor, Tolerance};
 use shardwright::graph::generate::{self, Annotations, Family};
 use shardwright::graph::{Module, print};
-use shardwright::{Backend, Cause, Error, Inputs, Options, Program, RunOptions, Stage};
+use shardwright::{Backend, Cause, Error, Inputs, Options, Program, RunOptions, Stage, Strategy};
 
 use crate::seeds;
 
@@ -110,7 +111,7 @@ impl Case {
         }
         if let Some(stage) = self.stage {
             program = Program::new("emitted", shardwright::compile(&program, stage, &options)?.text);
-            options = Options::default();
+            options = Options { strategy: Some(Strategy::Propagate), ..Options::default() };
         }
         let got = run(&program, stack(&self.inputs), self.backend, &options)?;
         assert_eq!(got.len(), expected.len());
@@ -140,10 +141,13 @@ fn stack(replicas: &[Vec<Tensor>]) -> Vec<Tensor> {
     if let [only] = replicas { only.clone() } else { replicas[0].iter().enumerate().map(stacked).collect() }
 }
 
-/// Whether the program has no gradient, no batch or no layers for the options to work on.
+/// Whether the program has no gradient, no batch or no layers for the options to work on, or meshes that cannot be exported.
 fn is_unsuited(error: &Error) -> bool {
     use Cause::*;
-    matches!(error.cause(), Grad(_) | NothingToVary { .. } | Batch(_) | Microbatch { .. } | Cut(_))
+    matches!(
+        error.cause(),
+        Grad(_) | NothingToVary { .. } | Batch(_) | Microbatch { .. } | Cut(_) | Export(ExportError::NoCommonMesh)
+    )
 }
 
 #[test]

@@ -88,3 +88,10 @@ fn replicas_do_not_share_their_random_numbers() {
     assert_eq!(first_line("plan - --replicas 2", text), "no error");
     assert_snapshot!(first_line("run - --replicas 2", text), @"error: <stdin>:3:7: rng cannot run: all replicas or shards would draw the same numbers; use rng_bit_generator with a state for each");
 }
+
+#[test]
+fn a_mesh_that_is_written_in_place_needs_a_name() {
+    let text =
+        r#"func.func @main(%x: tensor<4xf32> {sdy.sharding = #sdy.sharding<mesh<["a"=2]>, [{"a"}]>}) { return }"#;
+    assert!(first_line("plan - --replicas 2", text).ends_with("with replicas, give it a name in an `sdy.mesh`"));
+}

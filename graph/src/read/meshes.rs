@@ -85,7 +85,10 @@ impl Meshes {
         let (devices, main) = (mesh.devices(), self.main);
         if devices != 1 && devices != main.devices() {
             let most = main.devices();
-            return Err(invalid(at, format!("this mesh has {devices} devices, but the program's largest has {most}")));
+            let remedy =
+                if most == 1 && self.replicas > 1 { "; with replicas, give it a name in an `sdy.mesh`" } else { "" };
+            let why = format!("this mesh has {devices} devices, but the program's largest has {most}{remedy}");
+            return Err(invalid(at, why));
         }
         if devices == 1 || mesh.device_ids == main.device_ids {
             return Ok(List::EMPTY);
