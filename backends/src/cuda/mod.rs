@@ -1,7 +1,7 @@
 //! Runs a plan on NVIDIA GPUs: fusion groups as CUDA C that NVRTC compiles, products by cuBLAS, and collectives by
 //! NCCL or by copies. The libraries are loaded when a plan is run, so building needs none of them.
 //!
-//! `docs/cuda.md` says how it is checked, and what has run on a GPU.
+//! This backend has not been run on a GPU; `docs/cuda.md` says how it is checked.
 
 mod element;
 mod exchange;
