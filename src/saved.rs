@@ -8,7 +8,7 @@ use shardwright_cluster::Cluster;
 use shardwright_graph::{Module, Packed};
 
 use crate::search::Recipe;
-use crate::{ModelStep, Options, RewriteSummary, SearchSummary};
+use crate::{ModelStep, Options, RewriteSummary, SearchSummary, stages};
 
 /// The start of a MessagePack array of four, and its first item. The version, the contents and the checksum follow.
 pub(crate) const MAGIC: &[u8] = b"\x94\xb0shardwright plan";
@@ -55,10 +55,12 @@ impl Saved {
     }
 
     pub fn write(&self, out: &mut dyn Write) -> io::Result<()> {
+        let mut options = self.options.clone();
+        options.model.schedule = options.model.schedule.as_deref().map(stages::self_contained).transpose()?;
         let contents = Contents {
             source: self.source.clone(),
             model: self.model.clone(),
-            options: self.options.clone(),
+            options,
             cluster: self.cluster.to_toml(),
             modules: Packed::new(&[&self.input, &self.optimized, &self.partitioned]),
             rewriting: self.rewriting.clone(),

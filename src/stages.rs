@@ -1,6 +1,6 @@
 //! `--parallel pp=N`, `--microbatch`, `--interleave` and `--schedule`: a step as a pipeline.
 
-use std::fs;
+use std::{fs, io};
 
 use shardwright_graph::{Function, Module, Origin};
 use shardwright_partitioner::Order;
@@ -41,13 +41,21 @@ pub(crate) fn schedule(options: &ModelOptions) -> Result<Option<Schedule>, Cause
         let refuse = |option| Err(Cause::Inapplicable { option, only: "to a pipeline; give --parallel pp=N" });
         return option.map_or(Ok(None), refuse);
     }
-    let name = options.schedule.as_deref().unwrap_or(if options.groups() > 1 { "interleaved" } else { "1f1b" }).trim();
-    let schedule = if name.to_ascii_lowercase().ends_with(".toml") {
-        Schedule::from_toml(&fs::read_to_string(name).map_err(|source| Cause::Load { name: name.into(), source })?)
-    } else {
-        Schedule::named(name)
-    };
+    let given = options.schedule.as_deref().unwrap_or(if options.groups() > 1 { "interleaved" } else { "1f1b" });
+    let name = if is_text(given) { "of the saved plan" } else { given.trim() };
+    let schedule = self_contained(given).map_err(|source| Cause::Load { name: name.into(), source })?;
+    let schedule = if is_text(&schedule) { Schedule::from_toml(&schedule) } else { Schedule::named(name) };
     schedule.map(Some).map_err(|source| Cause::Schedule { name: name.into(), source })
+}
+
+/// A value of `--schedule` that needs no file: a file's text takes the place of its name.
+pub(crate) fn self_contained(schedule: &str) -> io::Result<String> {
+    let is_file = !is_text(schedule) && schedule.trim().to_ascii_lowercase().ends_with(".toml");
+    if is_file { Ok(fs::read_to_string(schedule.trim())? + "\n") } else { Ok(schedule.into()) }
+}
+
+fn is_text(schedule: &str) -> bool {
+    schedule.ends_with('\n')
 }
 
 /// The arguments that match any of `patterns`; with none, those that look like a batch.

@@ -63,8 +63,16 @@ struct Side {
 /// in `options` hold, and are otherwise chosen.
 pub fn serve(program: &Program, workload: &Workload, options: &Options) -> Result<Service, Error> {
     let refuse = |option, only| Err(Cause::Inapplicable { option, only }.into());
-    if program.model().is_none() {
+    let Some(config) = program.model().map(|model| &model.json) else {
         return refuse("serve", "to a built-in model or a config.json");
+    };
+    if let Some(saved) = program.saved() {
+        // A saved plan gives the model, its number formats and the cluster. Its sizes and strategy are those of one step.
+        let merged = options.over(&saved.options);
+        let ModelOptions { dtype, weight_dtype, cache_dtype, attention, .. } = merged.model;
+        let model = ModelOptions { dtype, weight_dtype, cache_dtype, attention, ..options.model.clone() };
+        let unplanned = Program::from_reader(program.name(), config.as_bytes())?;
+        return serve(&unplanned, workload, &Options { model, strategy: options.strategy, ..merged });
     } else if options.model.step.is_some() || options.model.seq.is_some() || options.model.context.is_some() {
         return refuse("--step, --seq or --context", "to one step; size a service with --prompt and --generate");
     } else if workload.prefill_parallel.is_some() && workload.prefill_cluster.is_none() {

@@ -74,3 +74,15 @@ fn mistakes_are_named() {
     status 2 error: the batch of 8 is not a multiple of --microbatch 3 x 2 shards
     ");
 }
+
+#[test]
+fn a_saved_plan_keeps_its_schedule() {
+    let folder = tempfile::tempdir().unwrap();
+    let [schedule, saved] = ["own.toml", "step.plan"].map(|name| folder.path().join(name).display().to_string());
+    std::fs::write(&schedule, include_str!("../../examples/weights_last.toml")).unwrap();
+    let source = check(&format!("plan train.mlir --parallel pp=2 --microbatch 32 --schedule {schedule} -o {saved}"));
+    std::fs::remove_file(schedule).unwrap();
+    assert!(source.starts_with("status 0"), "{source}");
+    assert_eq!(check(&format!("plan {saved}")), source);
+    assert!(check(&format!("verify {saved}")).starts_with("status 0"));
+}

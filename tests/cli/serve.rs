@@ -79,3 +79,12 @@ fn what_is_no_service_is_refused() {
     assert!(check(&format!("serve {MODEL} --seq 8")).contains("size a service with --prompt and --generate"));
     assert!(check(&format!("serve {MODEL} --prompt 2000")).contains("positions that this model has learned"));
 }
+
+#[test]
+fn a_saved_plan_gives_its_model_and_its_cluster() {
+    let folder = tempfile::tempdir().unwrap();
+    let (file, model) = (folder.path().join("step.plan"), "llama.json --cluster tpu-v5e:2 --memory 1MiB --dtype f32");
+    json(&format!("plan {model} --step prefill --seq 4 --parallel tp=2 -o {}", file.display()));
+    let requests = "--prompt 8 --generate 4 --batch 2";
+    assert_eq!(json(&format!("serve {} {requests}", file.display())), json(&format!("serve {model} {requests}")));
+}
