@@ -84,11 +84,13 @@ impl Axes {
     }
 
     /// The axes, which live as long as the process.
+    #[inline]
     pub fn as_slice(self) -> &'static [Axis] {
         self.0.as_slice()
     }
 
     /// The number of devices that differ only along these axes.
+    #[inline]
     pub fn size(self) -> usize {
         self.iter().map(|axis| axis.size).product()
     }
@@ -118,7 +120,7 @@ impl Axes {
 
     /// The same set of axes in mesh order, in which equal sets compare equal.
     pub fn sorted(self) -> Self {
-        if self.len() < 2 {
+        if self.is_sorted_by(|a, b| a >= b) {
             return self;
         }
         let mut axes = SmallVec::<[Axis; 6]>::from_slice(&self);
@@ -127,6 +129,7 @@ impl Axes {
     }
 
     /// Whether any axis overlaps one of `other`.
+    #[inline]
     pub fn overlaps(self, other: Self) -> bool {
         self.iter().any(|axis| other.iter().any(|&other| axis.overlaps(other)))
     }
@@ -193,6 +196,10 @@ impl Axes {
     pub fn strip_prefix(self, prefix: Self) -> Option<Self> {
         if prefix.is_empty() {
             return Some(self);
+        } else if self == prefix {
+            return Some(Self::NONE);
+        } else if self.first()?.end() != prefix[0].end() {
+            return None;
         }
         let (head, rest) = self.split_dividing(prefix.size());
         (head == prefix).then_some(rest)
@@ -231,6 +238,7 @@ impl From<Axis> for Axes {
 impl Deref for Axes {
     type Target = [Axis];
 
+    #[inline]
     fn deref(&self) -> &[Axis] {
         self.as_slice()
     }

@@ -6,7 +6,7 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
-use crate::{Axes, BinaryOp, Intern, List, Shape, Type};
+use crate::{Axes, Axis, BinaryOp, Intern, List, Shape, Type};
 
 /// How a tensor is spread over the mesh, interned.
 ///
@@ -77,6 +77,7 @@ impl Layout {
     }
 
     /// The axes that split each dimension.
+    #[inline]
     pub fn dims(self) -> &'static [Axes] {
         &self.0.as_ref().dims
     }
@@ -99,7 +100,10 @@ impl Layout {
 
     /// The axes that split any dimension, in mesh order.
     pub fn split_axes(self) -> Axes {
-        self.dims().iter().flat_map(|axes| axes.iter().copied()).collect::<Axes>().sorted()
+        let mut axes = SmallVec::<[Axis; 6]>::new();
+        self.dims().iter().for_each(|dim| axes.extend_from_slice(dim));
+        axes.sort_unstable_by(|a, b| b.cmp(a));
+        axes.into_iter().collect()
     }
 
     /// The axes along which devices hold different data, in mesh order.

@@ -74,6 +74,7 @@ impl Type {
     }
 
     /// The size of each dimension.
+    #[inline]
     pub fn shape(self) -> &'static [usize] {
         &self.0.as_ref().shape
     }
