@@ -7,6 +7,10 @@ use super::transposes::swapped;
 use super::{Rewrite, Search, ops};
 use crate::egraph::{Graph, Term};
 
+/// A product is not distributed over a longer row of sums. On a residual stream, each layer's would be spread over all
+/// the layers before it.
+const MOST_SUMS: usize = 4;
+
 pub(super) const RULES: &[Rewrite] = &[
     Rewrite::exact(
         "product-once",
@@ -91,20 +95,29 @@ fn distribute(graph: &mut Graph, term: &Term) -> Option<Id> {
         return None;
     }
     for side in 0..2 {
-        let sums = graph.members(term.operands[side]).iter();
-        let mut sums = sums.filter(|sum| matches!(sum.op, Op::Binary(BinaryOp::Add | BinaryOp::Subtract)));
         let with = |part: Id| {
             let mut product = term.clone();
             product.operands[side] = part;
             product
         };
         let pays = |sum: &&Term| sum.operands.iter().any(|&part| regrouped(graph, &with(part), side).is_some());
-        if let Some(sum) = sums.find(pays).cloned() {
+        let sum = sums(graph, term.operands[side]).find(pays).cloned();
+        if let Some(sum) = sum.filter(|sum| !has_sums(graph, sum, MOST_SUMS)) {
             let parts = [0, 1].map(|at| graph.add(term.op.clone(), &with(sum.operands[at]).operands, term.ty));
             return Some(graph.add(sum.op, &parts, term.ty));
         }
     }
     None
+}
+
+fn sums(graph: &Graph, class: Id) -> impl Iterator<Item = &Term> {
+    graph.members(class).iter().filter(|sum| matches!(sum.op, Op::Binary(BinaryOp::Add | BinaryOp::Subtract)))
+}
+
+/// Whether a row of `count` more sums leads to `sum`.
+fn has_sums(graph: &Graph, sum: &Term, count: usize) -> bool {
+    let mut inner = sum.operands.iter().filter_map(|&part| sums(graph, part).next());
+    count == 0 || inner.any(|inner| has_sums(graph, inner, count - 1))
 }
 
 fn reassociate(graph: &mut Graph, term: &Term, side: usize) -> Option<Id> {

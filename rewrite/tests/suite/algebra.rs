@@ -112,6 +112,25 @@ fn random_chains_of_linear_ops_keep_their_results() {
     }
 }
 
+#[test]
+fn the_work_on_a_residual_stream_grows_with_its_length() {
+    let work = |layers: usize| {
+        let mut b = Builder::new();
+        let product = Dot { contracting: [[1].into(), [0].into()], ..Dot::default() };
+        let mut stream = b.parameter(Type::new(&[64, 8], ElementType::F32));
+        for _ in 0..layers {
+            let [up, down] = [(); 2].map(|()| b.parameter(Type::new(&[8, 8], ElementType::F32)));
+            let hidden = b.dot(product, stream, up, ElementType::F32);
+            let hidden = b.unary(UnaryOp::Tanh, hidden);
+            let update = b.dot(product, hidden, down, ElementType::F32);
+            stream = b.binary(BinaryOp::Add, stream, update);
+        }
+        let module = Module::new(Mesh::default(), Function::new("main", b.finish(&[stream])));
+        optimize(&module, &Cluster::ideal(1), &Options::default()).1.work
+    };
+    assert!(work(100) <= 10 * work(10), "{} and {}", work(10), work(100));
+}
+
 /// The bytes that each of four devices sends before and after rewriting `body`, which gets two tiles of 2 by 16.
 fn sent(body: impl FnOnce(&mut Builder, Axes, [Value; 2]) -> Value) -> [f64; 2] {
     let (mesh, tile) = (Mesh::new([("x", 4)]), Type::new(&[2, 16], ElementType::I32));
