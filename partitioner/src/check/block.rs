@@ -1,6 +1,7 @@
 //! Following a block of elements backwards through ops that only move them.
 
 use num_integer::Integer;
+use rustc_hash::FxHashMap;
 use shardwright_graph::*;
 use smallvec::SmallVec;
 
@@ -36,15 +37,32 @@ pub enum Leaf {
     Constant(Literal),
 }
 
+/// For each permute of some per-device code, the rank that sends to each receiver.
+pub struct Senders(FxHashMap<Intern<Collective>, FxHashMap<usize, usize>>);
+
 /// A way backwards through one region.
 pub struct Walk<'a> {
     pub region: &'a Region,
-    /// Whether the region is per-device code, in which positions, masks and permutes have a meaning.
-    pub is_local: bool,
+    /// Those of the region if it is per-device code, in which positions, masks and permutes have a meaning.
+    pub senders: Option<&'a Senders>,
     /// The values that end the walk.
     pub stops: &'a (dyn Fn(Value) -> bool + Sync),
     /// Which operand to follow through the one op that may combine two elements.
     pub side: Option<usize>,
+}
+
+impl Senders {
+    pub fn of(code: &Region) -> Self {
+        let mut permutes = FxHashMap::default();
+        code.walk(&mut |_, node| {
+            if let Op::Collective(collective) = node.op
+                && let CollectiveKind::Permute(pairs) = collective.kind
+            {
+                permutes.entry(collective).or_insert_with(|| pairs.iter().map(|&(from, to)| (to, from)).collect());
+            }
+        });
+        Self(permutes)
+    }
 }
 
 impl Index {
@@ -145,7 +163,7 @@ impl Walk<'_> {
             let node = self.region.definition(value);
             let constant = || self.region.splat(value).cloned();
             let leaf = match (self.stops)(value) {
-                true if self.is_local => Some(Leaf::Value(value)),
+                true if self.senders.is_some() => Some(Leaf::Value(value)),
                 stops => match constant() {
                     Some(literal) => Some(Leaf::Constant(literal)),
                     None if stops || self.step(node, &block, &mut pending).is_none() => {
@@ -173,14 +191,9 @@ impl Walk<'_> {
     /// For a permute, the device that sends to `position`, if any does.
     fn sender(&self, node: &Node, position: usize) -> Option<Option<usize>> {
         let Op::Collective(collective) = node.op else { return None };
-        let (CollectiveKind::Permute(pairs), Groups::Axes(axes), true) =
-            (collective.kind, collective.groups, self.is_local)
-        else {
-            return None;
-        };
-        let rank = axes.index(position);
-        let pair = pairs.iter().find(|&&(_, receiver)| receiver == rank);
-        (node.operands.len() == 1).then(|| pair.map(|&(sender, _)| axes.with_index(position, sender)))
+        let Groups::Axes(axes) = collective.groups else { return None };
+        let sender = self.senders?.0.get(&collective)?.get(&axes.index(position));
+        (node.operands.len() == 1).then(|| sender.map(|&sender| axes.with_index(position, sender)))
     }
 
     /// Adds the parts of the operands that `block` of a node's result comes from, unless the node does more.
@@ -204,11 +217,11 @@ impl Walk<'_> {
                     .collect();
             }
             Op::Collective(_) => block.position = self.sender(node, block.position)??,
-            Op::Binary(op) if self.is_local && block.combined.is_none() => {
+            Op::Binary(op) if self.senders.is_some() && block.combined.is_none() => {
                 next.push((operands[self.side?], Block { combined: Some(op), ..block }));
                 return Some(());
             }
-            Op::Select if self.is_local => {
+            Op::Select if self.senders.is_some() => {
                 let (dim, mask) = Mask::of(self.region, operands[0], block.position)?;
                 next.extend(
                     block.cut(dim, mask).into_iter().map(|(part, holds)| (operands[if holds { 1 } else { 2 }], part)),
@@ -273,7 +286,7 @@ impl Walk<'_> {
 
     /// The clamped starts of a node's one window.
     fn starts(&self, node: &Node, window: Value, position: usize) -> Option<SmallVec<[i64; 6]>> {
-        if !self.is_local {
+        if self.senders.is_none() {
             return Some(fixed_starts(self.region, node)?.iter().map(|&start| start as i64).collect());
         }
         let (whole, window) = (self.region.ty(node.operands[0]).shape(), self.region.ty(window).shape());

@@ -106,6 +106,7 @@ pub fn check(
         tile_types: FxHashMap::default(),
         relations: FxHashMap::default(),
         permutes: FxHashSet::default(),
+        senders: block::Senders::of(local),
     };
     let frame = Frame { source: &main.body, facts: &shardings.body, local, witness, manual: Axes::NONE };
     frame.check_whole(&mut shared, &given, &outputs)?;
@@ -121,6 +122,7 @@ struct Shared {
     tile_types: FxHashMap<(Type, Layout, Axes), Option<Type>>,
     relations: FxHashMap<RelationKey, Verdict<Rc<rules::Relation>>>,
     permutes: FxHashSet<(Intern<Collective>, Layout, Layout, Axes)>,
+    senders: block::Senders,
 }
 
 type RelationKey = (Intern<Signature>, SmallVec<[Layout; 4]>);

@@ -127,7 +127,7 @@ impl Comparison<'_> {
             return Ok(());
         }
         let stops = |value: Value| self.premises.iter().any(|tile| tile.local == value);
-        let walk = Walk { region: self.frame.local, is_local: true, stops: &stops, side: self.side };
+        let walk = Walk { region: self.frame.local, senders: Some(&shared.senders), stops: &stops, side: self.side };
         let axes = self.axes_that_matter(shared, code);
         let is_right = |rank: usize| {
             let position = axes.with_index(0, rank);
@@ -211,7 +211,7 @@ impl Comparison<'_> {
         let source = self.frame.source;
         let combines = |at: Value| matches!(source.definition(at).op, Op::Scatter(_, Combiner::Binary(_)));
         let stops = |at: Value| at <= self.floor || (at != value && combines(at));
-        Walk { region: source, is_local: false, stops: &stops, side }.leaves(value, block)
+        Walk { region: source, senders: None, stops: &stops, side }.leaves(value, block)
     }
 
     /// The axes along which devices may differ in more than the data of their tiles. Along the others, a dimension is
