@@ -43,7 +43,7 @@ pub fn solve_from_reader(name: &str, reader: impl Read, time: Duration) -> Resul
 }
 
 fn solve_bytes(name: String, time: Duration, read: impl FnOnce() -> io::Result<Vec<u8>>) -> Result<Solved, Error> {
-    let budget = Budget { work: u64::MAX, gap: 0.0, deadline: Instant::now().checked_add(time), stop: None };
+    let budget = Budget { deadline: Instant::now().checked_add(time), ..Budget::UNLIMITED };
     let problem = read().and_then(expand).and_then(|json| read_contest(&json).map_err(io::Error::other));
     let problem = problem.map_err(|source| Cause::Load { name, source })?;
     let Solution { choices, cost, lower_bound, peak, fits, stopped } = shardwright_solver::solve(&problem, &budget);

@@ -27,6 +27,13 @@ pub fn padded_elements(shape: &[usize]) -> u64 {
     if dims.len() < 2 || elements == 0 {
         return elements.div_ceil(LANES as u64).saturating_mul(LANES as u64);
     }
+    // Most shapes need no padding, and what follows divides.
+    let lanes = dims.iter().position(|size| size.is_multiple_of(LANES as u64));
+    let has_rows =
+        |lanes| dims.iter().enumerate().any(|(dim, size)| dim != lanes && size.is_multiple_of(SUBLANES as u64));
+    if lanes.is_some_and(has_rows) {
+        return elements;
+    }
     let padded = |sublanes: u64, lanes: u64| {
         let face = sublanes.next_multiple_of(SUBLANES as u64).saturating_mul(lanes.next_multiple_of(LANES as u64));
         (elements / sublanes / lanes).saturating_mul(face)

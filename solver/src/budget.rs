@@ -3,6 +3,8 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
+use crate::Cost;
+
 /// How long the solver may go on. It always finishes a first solution, however small the budget.
 #[derive(Clone, Copy, Debug)]
 pub struct Budget<'a> {
@@ -10,6 +12,8 @@ pub struct Budget<'a> {
     pub work: u64,
     /// Stop once the cost exceeds the lower bound by no more than this fraction of the cost.
     pub gap: f64,
+    /// Stop once no solution can cost less than this.
+    pub cutoff: Option<Cost>,
     /// Stop at this time. The answer then depends on the machine.
     pub deadline: Option<Instant>,
     /// Stop once this is set.
@@ -23,6 +27,8 @@ pub enum StopReason {
     Optimal,
     /// The cost is within [`Budget::gap`] of the bound.
     Gap,
+    /// The bound has reached [`Budget::cutoff`].
+    Cutoff,
     /// It has done [`Budget::work`].
     Work,
     /// The deadline passed.
@@ -32,6 +38,9 @@ pub enum StopReason {
 }
 
 impl Budget<'_> {
+    /// Goes on until the solution is proved to be the best.
+    pub const UNLIMITED: Self = Self { work: u64::MAX, gap: 0.0, cutoff: None, deadline: None, stop: None };
+
     /// Why to stop after this much work, if there is a reason.
     pub(crate) fn exhausted(&self, work: u64) -> Option<StopReason> {
         if self.stop.is_some_and(|stop| stop.load(Ordering::Relaxed)) {

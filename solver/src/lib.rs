@@ -15,7 +15,7 @@
 //! problem.add_usage(second, &[8, 2], Some(1..3));
 //! problem.set_limit(10);
 //!
-//! let solution = solve(&problem, &Budget { work: 1_000_000, gap: 0.0, deadline: None, stop: None });
+//! let solution = solve(&problem, &Budget { work: 1_000_000, ..Budget::UNLIMITED });
 //! assert_eq!((solution.choices, solution.cost, solution.peak), (vec![1, 1], 5, 4));
 //! ```
 

@@ -61,6 +61,8 @@ impl<'a> Search<'a> {
                 return StopReason::Optimal;
             } else if self.best.is_valid() && self.bound() >= self.best.cost * (1.0 - budget.gap) {
                 return StopReason::Gap;
+            } else if self.best.is_valid() && budget.cutoff.is_some_and(|cutoff| self.bound() >= cutoff as f64) {
+                return StopReason::Cutoff;
             } else if let Some(reason) =
                 budget.exhausted(self.work).filter(|&reason| is_settled || reason != StopReason::Work)
             {

@@ -6,7 +6,7 @@ use std::time::Instant;
 use fastrand::Rng;
 use shardwright_solver::{Budget, Cost, FORBIDDEN, Problem, Solution, StopReason, solve, training_step};
 
-const AMPLE: Budget = Budget { work: 1 << 40, gap: 0.0, deadline: None, stop: None };
+const AMPLE: Budget = Budget { work: 1 << 40, ..Budget::UNLIMITED };
 
 /// A problem that is also kept in plain lists, to be evaluated without the crate.
 #[derive(Default)]
@@ -190,6 +190,7 @@ fn each_part_of_the_budget_stops_the_search() {
     let (problem, stop) = (training_step(12, 14, 2), AtomicBool::new(true));
     for (budget, reason) in [
         (Budget { gap: 0.1, ..AMPLE }, StopReason::Gap),
+        (Budget { cutoff: Some(1), ..AMPLE }, StopReason::Cutoff),
         (Budget { work: 1, ..AMPLE }, StopReason::Work),
         (Budget { deadline: Some(Instant::now()), ..AMPLE }, StopReason::Deadline),
         (Budget { stop: Some(&stop), ..AMPLE }, StopReason::Interrupted),

@@ -95,11 +95,20 @@ impl<'a> Planner<'a> {
             return Rc::clone(plan);
         }
         let steps = self.steps(ty, from, to);
-        let sources = std::iter::once(from).chain(steps.iter().map(|step| step.to));
-        let seconds = sources.zip(&steps).map(|(from, &step)| self.step_seconds(ty, from, step)).sum();
-        let plan = Rc::new(Plan { steps, seconds });
+        let plan = Rc::new(Plan { seconds: self.path_seconds(ty, from, &steps), steps });
         self.plans.insert((ty, from, to, self.free), Rc::clone(&plan));
         plan
+    }
+
+    /// The time of the way that always exists, on which every dimension that changes is whole in between.
+    pub fn seconds_through_whole(&self, ty: Type, from: Layout, to: Layout) -> f64 {
+        self.path_seconds(ty, from, &moves::through_whole(from, with_kept_terms(from, to)))
+    }
+
+    /// The time of `steps` on a tensor of `ty`, which need not be the one that they were planned for.
+    pub fn path_seconds(&self, ty: Type, from: Layout, steps: &[Step]) -> f64 {
+        let sources = std::iter::once(from).chain(steps.iter().map(|step| step.to));
+        sources.zip(steps).map(|(from, &step)| self.step_seconds(ty, from, step)).sum()
     }
 
     /// The time of one collective on operands of `bytes`.
@@ -111,9 +120,7 @@ impl<'a> Planner<'a> {
     fn steps(&self, ty: Type, from: Layout, to: Layout) -> SmallVec<[Step; 3]> {
         let plain = |layout: Layout| if layout.order().is_empty() { layout } else { layout.with_order(List::EMPTY) };
         let (start, end) = (plain(from), plain(to));
-        let kept =
-            if from.reduction() == to.reduction() { to.unreduced().within(from.unreduced()) } else { Axes::NONE };
-        let goal = end.with_unreduced(kept, to.reduction());
+        let goal = with_kept_terms(from, end);
 
         let mut steps = SmallVec::<[Step; 3]>::new();
         let path = self.search(ty, start, goal).unwrap_or_else(|| moves::through_whole(start, goal));
@@ -207,6 +214,12 @@ impl<'a> Planner<'a> {
         // Among plans of equal time, fewer steps win.
         self.collective_seconds(kind, axes, bytes) + self.tick
     }
+}
+
+/// `to`, with only those terms that `from` has already.
+fn with_kept_terms(from: Layout, to: Layout) -> Layout {
+    let kept = if from.reduction() == to.reduction() { to.unreduced().within(from.unreduced()) } else { Axes::NONE };
+    to.with_unreduced(kept, to.reduction())
 }
 
 /// The axes that a step adds to the ends of dimensions, dimension by dimension.

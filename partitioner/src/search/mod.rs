@@ -84,7 +84,12 @@ impl Search {
 
     /// The best plan on `mesh`, for which `cluster` is arranged.
     pub fn on_mesh(&self, mesh: Mesh, cluster: &Cluster, limits: Limits) -> Found {
-        let outcome = problem::solve(self, mesh, cluster, limits);
+        self.against(None, mesh, cluster, limits)
+    }
+
+    /// The same, or any plan on `mesh` if none takes less than the seconds `to_beat`.
+    fn against(&self, to_beat: Option<f64>, mesh: Mesh, cluster: &Cluster, limits: Limits) -> Found {
+        let outcome = problem::solve(self, mesh, cluster, limits, to_beat);
         let share = limits.memory_bytes.map_or(0.0, |bytes| outcome.peak_bytes as f64 / bytes as f64);
         let problem::Outcome { seconds, lower_bound, peak_bytes, decisions } = outcome;
         let (fits, is_tight) = (share <= 1.0, share > TIGHT);
@@ -93,21 +98,21 @@ impl Search {
 
     /// The best plan on each of several meshes of all devices, best first, for a module that is bound to no mesh.
     pub fn over_meshes(&self, cluster: &Cluster, limits: Limits) -> Vec<Found> {
-        let add = |found: &mut Vec<Found>, meshes: Vec<Mesh>| {
-            let is_wanted = |&(at, _): &(usize, _)| found.len() + at == 0 || !limits.stop.load(Ordering::Relaxed);
-            let search = |(_, mesh): (usize, Mesh)| self.on_mesh(mesh, &cluster.clone().arranged_for(&mesh), limits);
-            let more: Vec<_> = meshes.into_par_iter().enumerate().filter(is_wanted).map(search).collect();
-            found.extend(more);
+        let search = |to_beat, mesh: Mesh| self.against(to_beat, mesh, &cluster.clone().arranged_for(&mesh), limits);
+        let meshes = meshes::first(cluster);
+        let mut found = vec![search(None, meshes[0])];
+        let worthwhile = found[0].fits.then(|| found[0].seconds * (1.0 - WORTH_AN_AXIS));
+        let add = |found: &mut Vec<Found>, meshes: &[Mesh]| {
+            let wanted = meshes.par_iter().filter(|_| !limits.stop.load(Ordering::Relaxed));
+            found.extend(wanted.map(|&mesh| search(worthwhile, mesh)).collect::<Vec<_>>());
             let excess = |found: &Found| if found.fits { 0 } else { found.peak_bytes };
             found.sort_by(|a, b| excess(a).cmp(&excess(b)).then(a.seconds.total_cmp(&b.seconds)));
         };
-        let mut found = Vec::new();
-        add(&mut found, meshes::first(cluster));
+        add(&mut found, &meshes[1..]);
         let tried: Vec<_> = found.iter().map(|found| found.mesh).collect();
-        add(&mut found, meshes::around(cluster, &tried));
-        if let Some(line) = found.iter().find(|found| found.mesh.axes.len() == 1 && found.fits) {
-            let worthwhile = line.seconds * (1.0 - WORTH_AN_AXIS);
-            found.retain(|found| found.mesh.axes.len() == 1 || found.fits && found.seconds < worthwhile);
+        add(&mut found, &meshes::around(cluster, &tried));
+        if let Some(worthwhile) = worthwhile {
+            found.retain(|found| found.mesh == meshes[0] || found.fits && found.seconds < worthwhile);
         }
         found
     }

@@ -2,8 +2,12 @@
 //!
 //! What the planner does with even tiles depends only on which axes share a dimension before and after. It plans each
 //! such pattern once, on a tensor made for the purpose, which gives a fixed time and a time for each byte.
+//!
+//! Padding changes the ways that are open, so a reshard of uneven tiles is planned on its own. On three or more axes
+//! those are too many, and one that both gathers and splits is priced by the way that always exists.
 
-use rustc_hash::FxHashMap;
+use indexmap::IndexMap;
+use rustc_hash::{FxBuildHasher, FxHashMap};
 use shardwright_graph::*;
 use smallvec::SmallVec;
 
@@ -16,6 +20,8 @@ const SUMMED: u8 = 1;
 const OTHERWISE_REDUCED: u8 = 2;
 const FIRST_DIM: u8 = 3;
 
+/// On so many axes, every way can be tried.
+const FEW_AXES: usize = 2;
 /// The most axes whose roles before and after fit in a pattern.
 const MOST_AXES: usize = 6;
 /// The bytes of the tensor on which a pattern is planned, at least and at most.
@@ -25,52 +31,72 @@ const MOST_SAMPLE_BYTES: usize = 1 << 48;
 pub struct Prices<'a> {
     pub planner: Planner<'a>,
     axes: &'a [Axis],
-    roles: FxHashMap<Layout, Option<Roles>>,
+    /// Each layout's place in `casts`, if it has one.
+    places: FxHashMap<Layout, Option<usize>>,
+    /// The roles that layouts have, each with the rates to the others that have been asked for.
+    casts: IndexMap<Roles, Vec<Option<[f64; 2]>>, FxBuildHasher>,
     patterns: FxHashMap<u64, [f64; 2]>,
+}
+
+/// One end of a reshard.
+struct End {
+    layout: Layout,
+    cast: Option<usize>,
+    /// The dimensions whose tiles have padding, as bits.
+    uneven: u64,
+    /// Those of all tiles together.
+    bytes: f64,
 }
 
 impl<'a> Prices<'a> {
     pub fn new(planner: Planner<'a>, axes: &'a [Axis]) -> Self {
-        Self { planner, axes, roles: FxHashMap::default(), patterns: FxHashMap::default() }
+        Self { planner, axes, places: <_>::default(), casts: <_>::default(), patterns: <_>::default() }
     }
 
     /// The seconds from each of `from` to each of `to`, row by row.
     pub fn table(&mut self, ty: Type, from: &[Layout], to: &[Layout]) -> Vec<f64> {
-        let [before, after] =
-            [from, to].map(|layouts| layouts.iter().map(|&it| self.roles_of(ty, it)).collect::<Vec<_>>());
+        let [from, to] = [from, to].map(|layouts| Vec::from_iter(layouts.iter().map(|&layout| self.end(ty, layout))));
         let mut table = Vec::with_capacity(from.len() * to.len());
-        for (&from, before) in from.iter().zip(&before) {
-            table.extend(to.iter().zip(&after).map(|(&to, after)| match (before, after) {
-                _ if from == to => 0.0,
-                (Some(before), Some(after)) => {
+        for from in &from {
+            table.extend(to.iter().map(|to| match from.cast.zip(to.cast) {
+                _ if from.layout == to.layout => 0.0,
+                Some((before, after)) if from.is_even_where_it_differs(to) => {
                     let [fixed, each] = self.rates(before, after);
-                    fixed + each * ty.bytes() as f64
+                    fixed + each * from.bytes
                 }
-                _ => self.planner.seconds(ty, from, to),
+                Some(_) if self.axes.len() > FEW_AXES && from.loses_axes_to(to) && to.loses_axes_to(from) => {
+                    self.planner.seconds_through_whole(ty, from.layout, to.layout)
+                }
+                _ => self.planner.seconds(ty, from.layout, to.layout),
             }));
         }
         table
     }
 
-    /// The role of each axis, if that says all about `layout`.
-    fn roles_of(&mut self, ty: Type, layout: Layout) -> Option<Roles> {
-        let axes = self.axes;
-        let role = |&axis: &Axis| match layout.dims().iter().position(|dim| dim.overlaps(axis.into())) {
-            Some(dim) => FIRST_DIM + dim as u8,
-            None if !layout.unreduced().overlaps(axis.into()) => COPIES,
-            None if layout.reduction() == BinaryOp::Add => SUMMED,
-            None => OTHERWISE_REDUCED,
-        };
-        let roles = self.roles.entry(layout).or_insert_with(|| {
-            let roles: Roles = axes.iter().map(role).collect();
-            let rebuilt = with_roles(axes, &roles, layout.dims().len());
-            (rebuilt.with_unreduced(rebuilt.unreduced(), layout.reduction()) == layout).then_some(roles)
+    fn end(&mut self, ty: Type, layout: Layout) -> End {
+        let cast = *self.places.entry(layout).or_insert_with(|| {
+            let entry = self.casts.entry(roles_of(self.axes, layout)?);
+            let place = entry.index();
+            entry.or_default();
+            Some(place)
         });
-        roles.clone().filter(|_| axes.len() <= MOST_AXES && layout.divides(ty.shape()))
+        let dims = ty.shape().iter().zip(layout.dims()).rev();
+        let uneven = dims.fold(0, |bits, (size, axes)| bits << 1 | u64::from(!size.is_multiple_of(axes.size())));
+        End { layout, cast, uneven, bytes: if uneven == 0 { ty } else { layout.padded_type(ty) }.bytes() as f64 }
+    }
+
+    fn rates(&mut self, before: usize, after: usize) -> [f64; 2] {
+        if let Some(&Some(rates)) = self.casts[before].get(after) {
+            return rates;
+        }
+        let [from, to] = [before, after].map(|place| self.casts.keys()[place].clone());
+        let (rates, count) = (self.pattern_rates(&from, &to), self.casts.len());
+        self.casts[before].resize(count, None);
+        *self.casts[before][after].insert(rates)
     }
 
     /// The fixed seconds of a reshard, and those for each byte of the whole tensor.
-    fn rates(&mut self, before: &Roles, after: &Roles) -> [f64; 2] {
+    fn pattern_rates(&mut self, before: &Roles, after: &Roles) -> [f64; 2] {
         // Dimensions are numbered in the order in which they first appear.
         let (mut dims, mut roles) = (SmallVec::<[u8; 12]>::new(), SmallVec::<[u8; 12]>::new());
         for &role in before.iter().chain(after) {
@@ -87,20 +113,52 @@ impl<'a> Prices<'a> {
             // Any axes may pass through any dimension on the way, unless that would make the tensor too large, or
             // the ways too many.
             let all = self.planner.free.size();
-            let is_small = self.axes.len() <= 2
+            let is_small = self.axes.len() <= FEW_AXES
                 && all.checked_pow(dims.len() as u32).is_some_and(|elements| elements <= MOST_SAMPLE_BYTES);
             let size = |(from, &to): (&Axes, &Axes)| if is_small { all } else { from.union(to).size() };
             let mut shape: Shape = from.dims().iter().zip(to.dims()).map(size).collect();
             shape[dims.len()] = 1;
             let elements: usize = shape.iter().product();
             let length = SAMPLE_BYTES.div_ceil(elements).max(2);
-            let [once, twice] = [length, 2 * length].map(|length| {
+            let [sample, double] = [length, 2 * length].map(|length| {
                 shape[dims.len()] = length;
-                self.planner.seconds(Type::new(&shape, ElementType::I8), from, to)
+                Type::new(&shape, ElementType::I8)
             });
+            let plan = self.planner.plan(sample, from, to);
+            let (once, twice) = (plan.seconds, self.planner.path_seconds(double, from, &plan.steps));
             [(2.0 * once - twice).max(0.0), (twice - once).max(0.0) / (elements as f64 * length as f64)]
         })
     }
+}
+
+impl End {
+    fn is_even_where_it_differs(&self, other: &Self) -> bool {
+        let uneven = self.uneven | other.uneven;
+        uneven == 0 || self.pairs(other).enumerate().all(|(dim, (own, theirs))| own == theirs || uneven >> dim & 1 == 0)
+    }
+
+    /// Whether it splits a dimension that `other` does not split alike.
+    fn loses_axes_to(&self, other: &Self) -> bool {
+        self.pairs(other).any(|(own, theirs)| own != theirs && !own.is_empty())
+    }
+
+    fn pairs(&self, other: &Self) -> impl Iterator<Item = (&Axes, &Axes)> {
+        self.layout.dims().iter().zip(other.layout.dims())
+    }
+}
+
+/// The role of each axis, if that says all about `layout`.
+fn roles_of(axes: &[Axis], layout: Layout) -> Option<Roles> {
+    let role = |&axis: &Axis| match layout.dims().iter().position(|dim| dim.overlaps(axis.into())) {
+        Some(dim) => FIRST_DIM + dim as u8,
+        None if !layout.unreduced().overlaps(axis.into()) => COPIES,
+        None if layout.reduction() == BinaryOp::Add => SUMMED,
+        None => OTHERWISE_REDUCED,
+    };
+    let roles: Roles = axes.iter().map(role).collect();
+    let rebuilt = with_roles(axes, &roles, layout.dims().len());
+    let says_all = rebuilt.with_unreduced(rebuilt.unreduced(), layout.reduction()) == layout;
+    (says_all && axes.len() <= MOST_AXES).then_some(roles)
 }
 
 fn with_roles(axes: &[Axis], roles: &[u8], rank: usize) -> Layout {

@@ -36,7 +36,8 @@ pub struct Outcome {
     pub decisions: Vec<Decision>,
 }
 
-pub fn solve(search: &Search, mesh: Mesh, cluster: &Cluster, limits: Limits) -> Outcome {
+/// It gives up early if no plan can take less than the seconds `to_beat`.
+pub fn solve(search: &Search, mesh: Mesh, cluster: &Cluster, limits: Limits, to_beat: Option<f64>) -> Outcome {
     let (free, classes) = (mesh.all_axes().without(search.pinned), &search.classes);
     let axes: Vec<_> =
         mesh.digits().map(|(_, axis)| axis).filter(|&axis| axis.size > 1 && free.contains(axis.into())).collect();
@@ -51,8 +52,9 @@ pub fn solve(search: &Search, mesh: Mesh, cluster: &Cluster, limits: Limits) -> 
     writer.add_variables();
     writer.add_flows(&mut Prices::new(planner, &axes));
     writer.add_tiles(cluster, free.size() as u64);
+    let cutoff = to_beat.map(|seconds| (seconds / unit).ceil() as Cost);
     let mut problem = writer.problem;
-    let budget = Budget { work: WORK, gap: GAP, deadline: None, stop: Some(limits.stop) };
+    let budget = Budget { work: WORK, gap: GAP, cutoff, deadline: None, stop: Some(limits.stop) };
     let mut within = |bytes: u64| {
         problem.set_limit(bytes);
         solver::solve(&problem, &budget)

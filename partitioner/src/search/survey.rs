@@ -112,6 +112,18 @@ impl Survey {
     }
 }
 
+/// Whether `argument` reaches `output` on a way without a matrix product.
+fn is_update(region: &Region, output: Value, argument: Value) -> bool {
+    let mut is_reached = vec![false; region.value_bound()];
+    is_reached[argument.index()] = true;
+    for (_, node) in region.nodes().filter(|(_, node)| !matches!(node.op, Op::Dot(_) | Op::Convolution(_))) {
+        if node.operands.iter().any(|operand| is_reached[operand.index()]) {
+            node.results.iter().for_each(|result| is_reached[result.index()] = true);
+        }
+    }
+    is_reached[output.index()]
+}
+
 struct Walk<'a> {
     network: &'a Network,
     seeds: &'a Shardings,
@@ -126,7 +138,8 @@ struct Walk<'a> {
 
 impl Walk<'_> {
     /// A result that is like an argument is taken to be its next value, even if the program does not say so.
-    /// Otherwise a plan could leave to the next step what it takes to get its state back into place.
+    /// Otherwise a plan could leave to the next step what it takes to get its state back into place. One such
+    /// pair alone may be chance, as in `x @ w` with a square `w`, unless the result is an update of the argument.
     fn tie_state(&mut self, main: &Function) {
         let (tensors, body, first_result) = (&self.network.tensors, &self.seeds.body, self.seeds.first_result);
         let results = first_result..first_result + main.results.len();
@@ -135,13 +148,20 @@ impl Walk<'_> {
         {
             (is_free[number], is_free[tensor.leader as usize]) = (false, false);
         }
-        let mut arguments = FxHashMap::<Type, VecDeque<usize>>::default();
-        for tensor in main.body.parameters().iter().map(|&value| body.tensor(value)).filter(|&tensor| is_free[tensor]) {
-            arguments.entry(tensors[tensor].ty).or_default().push_back(tensor);
+        let mut arguments = FxHashMap::<Type, VecDeque<Value>>::default();
+        for &argument in main.body.parameters().iter().filter(|&&argument| is_free[body.tensor(argument)]) {
+            arguments.entry(main.body.ty(argument)).or_default().push_back(argument);
         }
-        for result in results.filter(|&result| is_free[result]) {
-            self.leaders[result] =
-                arguments.get_mut(&tensors[result].ty).and_then(VecDeque::pop_front).unwrap_or(result);
+        let free = results.zip(main.body.outputs()).filter(|&(result, _)| is_free[result]);
+        let like = |(result, &output): (usize, _)| {
+            Some((result, output, arguments.get_mut(&tensors[result].ty)?.pop_front()?))
+        };
+        let pairs: Vec<_> = free.filter_map(like).collect();
+        let has_state = pairs.len() > 1 || main.arguments.iter().any(|port| port.donation != Donation::default());
+        for &(result, output, argument) in &pairs {
+            if has_state || is_update(&main.body, output, argument) {
+                self.leaders[result] = body.tensor(argument);
+            }
         }
     }
 

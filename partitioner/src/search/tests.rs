@@ -76,33 +76,51 @@ fn an_annotation_holds_and_the_rest_is_completed() {
 }
 
 #[test]
+fn a_lone_result_is_not_tied_to_an_argument_that_only_has_its_type() {
+    let mut b = Builder::new();
+    let [x, w] = [[4, 4096], [4096, 4096]].map(|shape| b.parameter(Type::new(&shape, ElementType::F32)));
+    let y = b.dot(Dot { contracting: [[1].into(), [0].into()], ..Dot::default() }, x, w, ElementType::F32);
+    let module = Module::new(Mesh::new([("x", 8)]), Function::new("main", b.finish(&[y])));
+    assert_snapshot!(check(&module, None), @"[{}, {}] [{}, {x}] {}");
+}
+
+#[test]
+fn uneven_tiles_never_seem_cheaper_to_move_than_they_are() {
+    for mesh in [Mesh::new([("x", 16), ("y", 4)]), Mesh::new([("x", 8), ("y", 4), ("z", 2)])] {
+        let ratios = price_ratios(mesh, &[4099, 1024]);
+        let most = if mesh.axes.len() == 2 { 1.01 } else { f64::INFINITY };
+        assert!(ratios.iter().all(|ratio| (0.99..most).contains(ratio)), "{ratios:.2?}");
+    }
+}
+
+#[test]
 fn like_layers_are_tied() {
     let classes = |layers| Search::new(&descent(layers, 64, 32)).unwrap().classes.variables.len();
     assert_eq!(classes(1000), classes(3000));
     assert!(classes(1000) < classes(100));
 }
 
-#[test]
-fn a_pattern_has_the_planners_price() {
-    let (mesh, ty) = (Mesh::new([("x", 16), ("y", 4)]), Type::new(&[1024, 4096, 512], ElementType::BF16));
+/// The search's price over the planner's, for each pair of layouts of a tensor of `shape` on `mesh`.
+fn price_ratios(mesh: Mesh, shape: &[usize]) -> Vec<f64> {
+    let ty = Type::new(shape, ElementType::BF16);
     let cluster = Cluster::parse("tpu-v5p:64", None).unwrap().arranged_for(&mesh);
     let axes: Vec<_> = mesh.digits().map(|(_, axis)| axis).collect();
     let mut planner = Planner::new(&cluster, mesh.all_axes());
-    let (shape, seed) = (ty.shape().into(), Layout::replicated(3));
+    let (shape, seed) = (ty.shape().into(), Layout::replicated(ty.rank()));
     let tiles =
-        TileDomain { shape, seed, manual: Axes::NONE, annotation: None, even: true, has_terms: true, is_copy: false };
+        TileDomain { shape, seed, manual: Axes::NONE, annotation: None, even: false, has_terms: true, is_copy: false };
     let layouts: Vec<_> =
         Domain::Tiles(tiles).choices(&axes, &planner).iter().map(|choice| choice.layouts[0]).collect();
     let table = Prices::new(Planner::new(&cluster, mesh.all_axes()), &axes).table(ty, &layouts, &layouts);
-    assert_eq!(table.len(), 25 * 25);
-    for (at, price) in table.into_iter().enumerate() {
-        let planned = planner.seconds(ty, layouts[at / 25], layouts[at % 25]);
-        assert!(
-            (price - planned).abs() <= 0.01 * planned + 1e-12,
-            "{:?}: {price} {planned}",
-            [at / 25, at % 25].map(|at| mesh.describe_layout(layouts[at]))
-        );
-    }
+    let planned = |at: usize| planner.seconds(ty, layouts[at / layouts.len()], layouts[at % layouts.len()]);
+    table.iter().zip((0..).map(planned)).map(|(price, planned)| (price + 1e-10) / (planned + 1e-10)).collect()
+}
+
+#[test]
+fn a_pattern_has_the_planners_price() {
+    let ratios = price_ratios(Mesh::new([("x", 16), ("y", 4)]), &[1024, 4096, 512]);
+    assert_eq!(ratios.len(), 25 * 25);
+    assert!(ratios.iter().all(|ratio| (ratio - 1.0).abs() <= 0.01), "{ratios:.2?}");
 }
 
 #[test]
