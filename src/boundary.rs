@@ -31,8 +31,8 @@ pub struct PortSharding {
     pub name: Option<String>,
     /// For each dimension, its axes, major first.
     pub axes: Vec<Vec<String>>,
-    /// Whether it is in the host's memory.
-    pub on_host: bool,
+    /// XLA's name for its memory, if that is the host's.
+    pub memory_kind: Option<&'static str>,
 }
 
 impl Plan {
@@ -42,7 +42,7 @@ impl Plan {
         let port = |port: &Port| PortSharding {
             name: port.name.map(|name| name.to_string()),
             axes: port.sharding.iter().flat_map(|it| names(&mesh, it.layout)).collect(),
-            on_host: port.placement.memory == MemorySpace::Host,
+            memory_kind: (port.placement.memory == MemorySpace::Host).then(|| port.memory_kind()),
         };
         Ok(Boundary {
             mesh: mesh.axes.iter().map(|&(name, size)| (name.to_string(), size)).collect(),

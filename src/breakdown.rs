@@ -5,9 +5,10 @@ use std::hash::Hash;
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 use shardwright_cluster::{ChipKind, Cluster};
-use shardwright_graph::{Name, Origin, Type};
+use shardwright_graph::Type;
 use shardwright_simulator::{Report, Share, Task, Unit};
 
+use crate::places::{place, place_key};
 use crate::summary::as_object;
 use crate::units::{percent, seconds};
 
@@ -125,27 +126,6 @@ impl Breakdown {
         shown.map(move |row| {
             format!("{} ({}) {} at {}", percent(row.seconds, step_seconds), seconds(row.seconds), row.op, row.source)
         })
-    }
-}
-
-/// A file and a line in it; or a name in a model, or no file for a line of the program's text.
-pub(crate) type PlaceKey = (Option<Name>, u32);
-
-/// The place in the user's own code, or else in the program's text.
-pub(crate) fn place_key(origin: Origin) -> PlaceKey {
-    match origin.source.and_then(|source| source.users_frames().next()) {
-        Some(frame) if frame.file.is_some() => (frame.file, frame.line),
-        Some(frame) if origin.line == 0 => (frame.name, 0),
-        _ => (None, origin.line),
-    }
-}
-
-/// The same as text.
-pub(crate) fn place(origin: Origin) -> String {
-    match place_key(origin) {
-        (Some(name), 0) => name.to_string(),
-        (Some(file), line) => format!("{file}:{line}"),
-        (None, line) => format!("line {line}"),
     }
 }
 

@@ -9,9 +9,10 @@ use shardwright_graph::{Module, print};
 
 use crate::modules::modules;
 use crate::output::write_folder;
+use crate::overwrite::InputFiles;
 use crate::pipeline::{self, Pipeline};
 use crate::plan::DEFAULT_CHIP;
-use crate::{Cause, Error, Options, Program, Shortfall, placement, write_file};
+use crate::{Cause, Error, Options, Program, Shortfall, placement};
 
 /// The stages that have a text form, in order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, ValueEnum)]
@@ -44,11 +45,13 @@ pub struct Compiled {
     pub files: Vec<(String, String)>,
     /// How much memory is missing, if the program is partitioned and does not fit its cluster.
     pub shortfall: Option<Shortfall>,
+    inputs: InputFiles,
 }
 
 /// Takes `program` as far as `stage`.
 pub fn compile(program: &Program, stage: Stage, options: &Options) -> Result<Compiled, Error> {
-    emit(program, stage, options).map_err(|cause| program.error(cause))
+    let compiled = emit(program, stage, options).map_err(|cause| program.error(cause))?;
+    Ok(Compiled { inputs: InputFiles::of(program, options), ..compiled })
 }
 
 impl Compiled {
@@ -56,11 +59,15 @@ impl Compiled {
     /// need be. All are written or none, and the modules of further regions that were there are removed.
     pub fn write(&self, path: &Path) -> Result<(), Error> {
         if self.files.is_empty() {
-            return write_file(path, |out| out.write_all(self.text.as_bytes()));
+            return self.inputs.write(path, |out| out.write_all(self.text.as_bytes()));
         }
-        write_folder(path, ["region_", ".mlir"], |draft| {
+        write_folder(path, &self.inputs, ["region_", ".mlir"], |draft| {
             self.files.iter().try_for_each(|(name, text)| draft.add(name, |out| out.write_all(text.as_bytes())))
         })
+    }
+
+    fn new(text: String, shortfall: Option<Shortfall>) -> Self {
+        Self { text, files: Vec::new(), shortfall, inputs: InputFiles::default() }
     }
 }
 
@@ -68,7 +75,7 @@ fn emit(program: &Program, stage: Stage, options: &Options) -> Result<Compiled, 
     let is_one_program = matches!(stage, Stage::Optimized | Stage::Annotated | Stage::Partitioned | Stage::Cuda);
     let options = if is_one_program { &placement::for_xla(program, options) } else { options };
     let optimized = || Pipeline::optimized(program, options, DEFAULT_CHIP);
-    let whole = |text| Ok(Compiled { text, files: Vec::new(), shortfall: None });
+    let whole = |text| Ok(Compiled::new(text, None));
     match stage {
         Stage::Input => whole(print(&pipeline::read(program, options, DEFAULT_CHIP)?.module)),
         Stage::Optimized => whole(print(&optimized()?.module)),
@@ -88,7 +95,7 @@ fn emit(program: &Program, stage: Stage, options: &Options) -> Result<Compiled, 
             let Pipeline { module, cluster, .. } = optimized()?.partition()?;
             let lowered = cuda::lower(&module, &cluster)?;
             let shortfall = Shortfall::between(lowered.memory_bytes(), cluster.memory_bytes());
-            Ok(Compiled { text: lowered.to_string(), files: Vec::new(), shortfall })
+            Ok(Compiled::new(lowered.to_string(), shortfall))
         }
         Stage::Tpu => {
             let mut pipeline = optimized()?.partition()?;
@@ -100,7 +107,7 @@ fn emit(program: &Program, stage: Stage, options: &Options) -> Result<Compiled, 
                 }
                 Err(error) => return Err(error.into()),
             };
-            Ok(Compiled { text, files: Vec::new(), shortfall })
+            Ok(Compiled::new(text, shortfall))
         }
     }
 }
@@ -112,5 +119,5 @@ fn per_device(optimized: Pipeline, spell: impl FnOnce(&Module) -> Result<String,
         None => None,
         Some(_) => Shortfall::of(&pipeline.simulate()?),
     };
-    Ok(Compiled { text: spell(&pipeline.module)?, files: Vec::new(), shortfall })
+    Ok(Compiled::new(spell(&pipeline.module)?, shortfall))
 }

@@ -9,11 +9,12 @@ use indexmap::IndexMap;
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::Serialize;
 
-use crate::breakdown::{PlaceKey, place_key};
 use crate::lines::{LineCost, by_line};
+use crate::places::{PlaceKey, place_key};
 use crate::summary::and_more;
 use crate::units::{bytes, change, flops, seconds, signed};
 use crate::{Figures, Offence, Plan, Verdict, budget, plan};
+use shardwright_graph::Name;
 
 const LINES_SHOWN: usize = 15;
 /// A line's time has changed if it moved by this share of the step.
@@ -110,14 +111,15 @@ fn counterparts(before: &Plan, after: &Plan) -> FxHashMap<PlaceKey, PlaceKey> {
                 lines.entry(place_key(node.origin)).or_default().extend(own);
             });
         }
-        lines.sort_by_cached_key(|&(file, line), _| (file.map(|file| file.as_str()), line));
+        lines.sort_by_cached_key(|&(file, line, scope), _| (file.map(Name::as_str), line, scope.map(Name::as_str)));
         lines
     };
     let (mut unclaimed, new) = (contents(before), contents(after));
     // Files that only one side has count as one: they are renamed, or in another checkout.
     let [old_files, new_files] =
         [&unclaimed, &new].map(|lines| lines.keys().map(|key| key.0).collect::<FxHashSet<_>>());
-    let file = |(file, _): PlaceKey| file.filter(|_| old_files.contains(&file) && new_files.contains(&file));
+    let file =
+        |(file, _, scope): PlaceKey| (file.filter(|_| old_files.contains(&file) && new_files.contains(&file)), scope);
     let mut alike = FxHashMap::<_, VecDeque<PlaceKey>>::default();
     unclaimed.iter().for_each(|(&key, ops)| alike.entry((file(key), ops.clone())).or_default().push_back(key));
     let mut pairs = FxHashMap::default();
@@ -198,11 +200,11 @@ impl Diff {
         let row = |line: &LineChange| {
             let runs: Vec<_> =
                 line.collectives.iter().map(|(kind, old, new)| format!("{kind} {old} to {new}")).collect();
-            [signed(line.seconds, seconds), signed(line.bytes_sent as f64, bytes), line.source.clone(), runs.join(", ")]
+            [signed(line.seconds, seconds), signed(line.bytes_sent as f64, bytes), runs.join(", "), line.source.clone()]
         };
         if !self.lines.is_empty() {
             let mut table = Table::new();
-            table.load_preset(preset).set_header(["time", "sent", "line", "collective runs"]);
+            table.load_preset(preset).set_header(["time", "sent", "collective runs", "line"]);
             table.add_rows(self.lines.iter().take(LINES_SHOWN).map(|line| row(line).map(&escape)));
             text += &format!("\n{}\n", table.trim_fmt());
         }

@@ -42,6 +42,8 @@ pub enum Cause {
     Inputs { name: String, source: ArrayError },
     #[error("cannot take the weights from {name}: {source}")]
     Weights { name: String, source: ArrayError },
+    #[error("the numbers would not be this model's: {0}; to compute without that, take it out of the config.json")]
+    LeftOut(shardwright_models::Note),
     #[error("the tokens include {id}, but the model's vocabulary is 0 to {}", vocab - 1)]
     Token { id: i128, vocab: usize },
     #[error("cannot run the program: {0}")]
@@ -77,6 +79,8 @@ pub enum Cause {
     Inapplicable { option: &'static str, only: &'static str },
     #[error(transparent)]
     Step(#[from] StepError),
+    #[error("--shared {0}")]
+    SharedState(shardwright_rewrite::UnclearState),
     #[error("--steps {0}")]
     State(#[from] shardwright_rewrite::UnclearState),
     #[error("--grad: no float argument matches `{pattern}`; the program has {arguments}")]

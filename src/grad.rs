@@ -42,7 +42,9 @@ pub fn check_gradient(program: &Program, inputs: Inputs, options: &Options) -> R
 }
 
 fn check(program: &Program, inputs: Inputs, options: &Options) -> Result<GradientReport, Cause> {
-    let module = Pipeline::start(program, &Options { grad: None, ..options.clone() }, DEFAULT_CHIP)?.module;
+    let Pipeline { module, step, .. } =
+        Pipeline::start(program, &Options { grad: None, ..options.clone() }, DEFAULT_CHIP)?;
+    program.check_complete(step.as_ref())?;
     let wrt = chosen(module.main(), options.grad.as_deref().unwrap_or_default())?;
     crate::memory::check_run(&module, false)?;
     let checks = rewrite::check_gradient(&module, &wrt, &Keep::default(), &inputs.load(&module)?)?;

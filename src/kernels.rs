@@ -1,7 +1,7 @@
 //! `--kernels`: factor rules and costs of custom calls, as TOML. `docs/kernels.md` describes the format.
 
 use std::ops::Range;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -11,14 +11,15 @@ use toml::{Spanned, Value};
 use crate::{Call, CallModel, SyntaxError};
 
 /// A file of descriptions of custom calls. A saved plan keeps its text.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Kernels {
     text: Arc<str>,
     entries: Arc<[Entry]>,
+    pub(crate) file: Option<PathBuf>,
 }
 
-#[derive(Debug, PartialEq)]
+#[derive(Debug)]
 struct Entry {
     line: usize,
     target: String,
@@ -48,7 +49,8 @@ struct Table {
 impl Kernels {
     /// Reads a file.
     pub fn open(path: impl AsRef<Path>) -> Result<Self, SyntaxError> {
-        std::fs::read_to_string(path).map_err(|error| SyntaxError(format!("cannot read it: {error}")))?.try_into()
+        let text = std::fs::read_to_string(&path).map_err(|error| SyntaxError(format!("cannot read it: {error}")))?;
+        Ok(Self { file: Some(path.as_ref().into()), ..text.try_into()? })
     }
 
     /// The entry for the call's kernel, or else that for all calls of its target.
@@ -86,7 +88,14 @@ impl TryFrom<String> for Kernels {
             }
             entries.push(entry);
         }
-        Ok(Self { text: text.into(), entries: entries.into() })
+        Ok(Self { text: text.into(), entries: entries.into(), file: None })
+    }
+}
+
+/// Where the text came from does not count.
+impl PartialEq for Kernels {
+    fn eq(&self, other: &Self) -> bool {
+        self.text == other.text
     }
 }
 

@@ -3,7 +3,7 @@
 use indexmap::IndexMap;
 
 use crate::Plan;
-use crate::breakdown::{PlaceKey, place, place_key};
+use crate::places::{PlaceKey, place, place_key};
 
 /// What one line costs in a step, on the busiest device.
 #[derive(Clone, Debug, Default)]

@@ -9,6 +9,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use tempfile::TempDir;
 
 use crate::error::{Cause, Error};
+use crate::overwrite::InputFiles;
 
 /// The folder of every [`Draft`]. Files are made and moved only under this lock, so whoever holds it sees no half step.
 static DRAFTS: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
@@ -30,24 +31,30 @@ pub fn write_file(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result<
 /// Puts all the files that `write` adds into the folder at `path`, which is made if need be, or else none of them.
 ///
 /// Some are numbered, as `prefix`, a number and `suffix`. Those of an earlier and larger set are removed, since a reader
-/// would take them for part of this one.
+/// would take them for part of this one. None of the `inputs` is replaced or removed.
 pub(crate) fn write_folder(
     path: &Path,
+    inputs: &InputFiles,
     [prefix, suffix]: [&str; 2],
     write: impl FnOnce(&mut Draft) -> io::Result<()>,
 ) -> Result<(), Error> {
     let number = |name: &OsString| name.to_str()?.strip_prefix(prefix)?.strip_suffix(suffix)?.parse::<usize>().ok();
-    let written = || {
-        let path = std::path::absolute(path)?;
-        let mut draft = Draft::new(path.ancestors().find(|above| above.exists()).unwrap_or(&path))?;
-        write(&mut draft)?;
-        let (_lock, last) = (drafts(), draft.names.iter().filter_map(number).max());
-        fs::create_dir_all(&path)?;
-        draft.names.iter().try_for_each(|name| fs::rename(draft.folder.path().join(name), path.join(name)))?;
-        let mut stale = fs::read_dir(&path)?.flatten().filter(|entry| number(&entry.file_name()) > last);
-        stale.try_for_each(|entry| fs::remove_file(entry.path()))
-    };
-    written().map_err(|source| refusal(path, source))
+    let fail = |source| refusal(path, source);
+    let folder = std::path::absolute(path).map_err(fail)?;
+    let mut draft = Draft::new(folder.ancestors().find(|above| above.exists()).unwrap_or(&folder)).map_err(fail)?;
+    write(&mut draft).map_err(fail)?;
+    let last = draft.names.iter().filter_map(number).max();
+    let present = fs::read_dir(path).into_iter().flatten().flatten().map(|entry| entry.file_name());
+    let stale: Vec<_> = present.filter(|name| number(name) > last).collect();
+    draft.names.iter().chain(&stale).try_for_each(|name| inputs.check([path.join(name)]))?;
+    let _lock = drafts();
+    fs::create_dir_all(path).map_err(fail)?;
+    draft
+        .names
+        .iter()
+        .try_for_each(|name| fs::rename(draft.folder.path().join(name), path.join(name)))
+        .map_err(fail)?;
+    stale.iter().try_for_each(|name| fs::remove_file(path.join(name))).map_err(fail)
 }
 
 /// Removes all that is half written, for a process that is about to end. Every writer then waits forever. Files that
@@ -146,7 +153,9 @@ mod tests {
         let path = parent.path().join("new/out");
         let write = |count: usize, end: io::Result<()>| {
             let part = |draft: &mut Draft, at| draft.add(&format!("part{at}.txt"), |out| write!(out, "{count}"));
-            write_folder(&path, ["part", ".txt"], |draft| (0..count).try_for_each(|at| part(draft, at)).and(end))
+            write_folder(&path, &InputFiles::default(), ["part", ".txt"], |draft| {
+                (0..count).try_for_each(|at| part(draft, at)).and(end)
+            })
         };
         let contents = || {
             let mut files: Vec<_> = fs::read_dir(&path).unwrap().map(|entry| entry.unwrap().path()).collect();

@@ -8,16 +8,16 @@ use shardwright_graph::analysis::{self, Counts, MemoryProfile, MemoryUse, Schedu
 use shardwright_graph::{DeviceProgram, ElementType, Groups, Mesh, Module};
 use shardwright_simulator::{CollectiveTime, RegionReport, Report, Uncosted};
 
-use crate::breakdown::{Breakdown, place, place_key};
+use crate::breakdown::Breakdown;
+use crate::overwrite::InputFiles;
 use crate::pipeline::{self, Pipeline};
+use crate::places::{place, place_key};
 use crate::saved::Saved;
 use crate::summary::{
     CollectiveSummary, LargeValue, MemorySplit, ModelSummary, RegionSummary, Shortfall, Summary, TimeSplit,
 };
 use crate::target::real_axes;
-use crate::{
-    Cause, CompositeSummary, Error, Figures, ModelStep, Options, Program, RewriteSummary, SearchSummary, write_file,
-};
+use crate::{Cause, CompositeSummary, Error, Figures, ModelStep, Options, Program, RewriteSummary, SearchSummary};
 
 /// The chip of the cluster when none is named.
 pub(crate) const DEFAULT_CHIP: &str = "ideal";
@@ -33,6 +33,7 @@ pub struct Plan {
     pub report: Report,
     /// The figures that matter most.
     pub summary: Summary,
+    pub(crate) inputs: InputFiles,
 }
 
 /// Optimizes, shards, partitions, lowers and simulates `program`. A plan that does not fit in memory is no error: its
@@ -44,7 +45,7 @@ pub fn plan(program: &Program, options: &Options) -> Result<Plan, Error> {
 /// Like [`plan`], and writes the plan to a file, whole or not at all. [`Program::open`] reads it back.
 pub fn save_plan(program: &Program, options: &Options, path: &Path) -> Result<Plan, Error> {
     let (saved, plan) = keep_stages(program, options).map_err(|cause| program.error(cause))?;
-    write_file(path, |out| saved.write(out))?;
+    plan.inputs.write(path, |out| saved.write(out))?;
     Ok(plan)
 }
 
@@ -105,7 +106,7 @@ pub(crate) fn finish(program: &Program, optimized: Pipeline) -> Result<Plan, Cau
     let Pipeline { module, cluster, step, rewriting, search, options, .. } = pipeline;
     let composites = census.and_then(|census| CompositeSummary::of(census, &options, &module, &cluster, &report));
     let summary = Summary { composites, ..summarize(program, &module, &cluster, &report, step, rewriting, search) };
-    Ok(Plan { module, cluster, report, summary })
+    Ok(Plan { module, cluster, report, summary, inputs: InputFiles::of(program, &options) })
 }
 
 fn summarize(
@@ -284,7 +285,11 @@ pub(crate) fn collectives(mesh: &Mesh, timed: &[CollectiveTime]) -> Vec<Collecti
     let mut rows: Vec<CollectiveSummary> = Vec::new();
     let mut row_numbers = FxHashMap::default();
     for &CollectiveTime { op, collective, origin, operand_bytes, runs, seconds, exposed_seconds } in timed {
-        let user_line = origin.source.map(|_| place_key(origin)).filter(|(file, _)| file.is_some());
+        let user_line = origin
+            .source
+            .map(|_| place_key(origin))
+            .filter(|(file, _, scope)| file.or(*scope).is_some())
+            .map(|(file, line, scope)| (file.map(|file| (file, line)), scope));
         let key = (op, collective.groups, user_line, origin.reason, operand_bytes);
         let number = *row_numbers.entry(key).or_insert_with(|| {
             rows.push(CollectiveSummary {

@@ -6,7 +6,7 @@ use comfy_table::{Table, presets};
 use serde::Serialize;
 use shardwright_backends::cpu::KernelProfile;
 
-use crate::breakdown::place;
+use crate::places::place;
 use crate::units;
 
 /// The kernels that the text shows. JSON has all.

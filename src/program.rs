@@ -2,16 +2,16 @@
 
 use std::fs::{self, File};
 use std::io::{self, Read};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use flate2::bufread::MultiGzDecoder;
-use shardwright_models::{Builtin, ConfigError};
+use shardwright_models::{Builtin, ConfigError, Note};
 
 use crate::convert::to_stablehlo;
 use crate::error::{Cause, Error};
 use crate::excerpt::Excerpt;
-use crate::model::Model;
+use crate::model::{Model, ModelStep};
 use crate::saved::{self, Saved};
 use crate::{memory, units};
 
@@ -24,12 +24,15 @@ const FREELY_EXPANDED_BYTES: u64 = 512 << 20;
 const MAX_DEFLATE_RATIO: u64 = 1032;
 
 const GZIP_MAGIC: &[u8] = b"\x1f\x8b";
+/// What describes the model of a Hugging Face folder.
+const CONFIG: &str = "config.json";
 
 /// StableHLO text, a model or a saved plan, under the name that errors call it by.
 #[derive(Clone, Debug)]
 pub struct Program {
     name: String,
     text: String,
+    file: Option<PathBuf>,
     saved: Option<Arc<Saved>>,
     /// The model that this is, or that the saved plan was made from.
     model: Option<Arc<Model>>,
@@ -38,7 +41,7 @@ pub struct Program {
 impl Program {
     /// A program that is already in memory.
     pub fn new(name: impl Into<String>, text: impl Into<String>) -> Self {
-        Self { name: name.into(), text: text.into(), saved: None, model: None }
+        Self { name: name.into(), text: text.into(), file: None, saved: None, model: None }
     }
 
     /// A built-in model, such as `llama3.1-70b`.
@@ -50,15 +53,20 @@ impl Program {
             .map_err(|source| Cause::Load { name: name.into(), source }.into())
     }
 
-    /// Loads StableHLO, a `config.json` or a saved plan, plain or gzipped. A plan takes the name of its source. Where
-    /// there is no such file, `path` may be the name of a built-in model.
+    /// Loads StableHLO, a `config.json` or its folder, or a saved plan, plain or gzipped. A plan takes the name of its
+    /// source. Where there is no such file, `path` may be the name of a built-in model.
     pub fn open(path: impl AsRef<Path>) -> Result<Self, Error> {
         let (path, name) = (path.as_ref(), path.as_ref().display().to_string());
+        let file = if path.is_dir() { path.join(CONFIG) } else { path.into() };
         // A name that is nearly right gets a suggestion.
-        if !path.is_file() && Builtin::named(&name).is_some() || !path.exists() && Builtin::nearest(&name).is_some() {
+        if !file.is_file() && Builtin::named(&name).is_some() || !path.exists() && Builtin::nearest(&name).is_some() {
             return Self::built_in(&name);
         }
-        Self::decode(name, read_file(path))
+        let bytes = match path.is_dir() && !file.exists() {
+            true => Err(io::Error::other(format!("it is a directory without a {CONFIG}"))),
+            false => read_file(&file),
+        };
+        Ok(Self { file: Some(file), ..Self::decode(name, bytes)? })
     }
 
     /// Like [`open`](Self::open), from a stream.
@@ -77,8 +85,23 @@ impl Program {
     }
 
     /// What a `config.json` says that the model's graph leaves out, one sentence each.
-    pub fn warnings(&self) -> &[String] {
-        self.model().map_or(&[], |model| &model.notes)
+    pub fn warnings(&self) -> Vec<String> {
+        self.notes().map(Note::to_string).collect()
+    }
+
+    /// Refuses to compute a model's `step` if what the graph leaves out would change the numbers.
+    pub(crate) fn check_complete(&self, step: Option<&ModelStep>) -> Result<(), Cause> {
+        let note = step.and_then(|step| self.notes().find(|note| note.changes(step.step, step.seq)));
+        note.map_or(Ok(()), |note| Err(Cause::LeftOut(note.clone())))
+    }
+
+    /// The file that it was read from, if any.
+    pub(crate) fn file(&self) -> Option<&Path> {
+        self.file.as_deref()
+    }
+
+    fn notes(&self) -> impl Iterator<Item = &Note> {
+        self.model().into_iter().flat_map(|model| &model.notes)
     }
 
     pub(crate) fn saved(&self) -> Option<&Saved> {
@@ -108,7 +131,7 @@ impl Program {
             let saved = Saved::read(&bytes)?;
             let model = saved.model.as_ref().map(|(json, _)| Model::new(json.clone()).map(Arc::new));
             let (name, model) = (saved.source.clone(), model.transpose()?);
-            Ok(Self { name, text: String::new(), saved: Some(Arc::new(saved)), model })
+            Ok(Self { saved: Some(Arc::new(saved)), model, ..Self::new(name, "") })
         });
         program.map_err(|source| Cause::Load { name, source }.into())
     }

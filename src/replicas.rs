@@ -1,8 +1,8 @@
 //! `--replicas` and `--shared`.
 
 use shardwright_graph::analysis::has_exchange;
-use shardwright_graph::{Axes, Module, Op, Region, Transfer};
-use shardwright_rewrite::Replicas;
+use shardwright_graph::{Axes, Donation, Function, Module, Op, Region, Transfer};
+use shardwright_rewrite::{Replicas, pair_state};
 
 use crate::pin::{describe_arguments, matching};
 use crate::{Cause, Options};
@@ -18,7 +18,7 @@ pub(crate) fn take(module: &mut Module, given: &Options) -> Result<Replicas, Cau
 }
 
 /// The program of all `replicas`, from that of one.
-pub(crate) fn wrap(replicas: Replicas, module: Module, options: &Options) -> Result<Module, Cause> {
+pub(crate) fn wrap(replicas: Replicas, mut module: Module, options: &Options) -> Result<Module, Cause> {
     // With one device in each replica, the ids that these ops list are the replicas'.
     if replicas.count() > 1 && module.mesh.devices() > 1 && lists_ids(&module.main().body) {
         let option = "more than one device in each replica";
@@ -33,7 +33,16 @@ pub(crate) fn wrap(replicas: Replicas, module: Module, options: &Options) -> Res
         }
         numbers.into_iter().for_each(|number| shared[number] = true);
     }
+    if shares_state(module.main(), options) {
+        pair_state(module.main_mut()).map_err(Cause::SharedState)?;
+    }
     Ok(replicas.wrap(module, &shared)?)
+}
+
+/// Whether a shared argument is donated. [`wrap`] then pairs the state, while the types are still one replica's.
+pub(crate) fn shares_state(main: &Function, options: &Options) -> bool {
+    let mut shared = options.shared.iter().flat_map(|pattern| matching(pattern, main));
+    shared.any(|number| main.arguments[number].donation != Donation::Kept)
 }
 
 /// Has the `replicate` of a partitioned module run over `axes`, if the program has replicas of its own.

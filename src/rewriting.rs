@@ -2,14 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::{self, Display, Formatter};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 use shardwright_cluster::Cluster;
 use shardwright_graph::Module;
 use shardwright_rewrite::{self as rewrite, Explanation, RuleError, RuleFile, Stop};
 
-use crate::breakdown::place;
+use crate::places::place;
 use crate::units::{count, seconds};
 use crate::{Cause, Options, SyntaxError};
 
@@ -17,9 +17,12 @@ use crate::{Cause, Options, SyntaxError};
 const RULES_SHOWN: usize = 2;
 
 /// Rewrite rules of the user's own. A saved plan keeps their text, and they are tried again when it is read.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
-pub struct Rules(pub RuleFile);
+pub struct Rules {
+    parsed: RuleFile,
+    pub(crate) file: Option<PathBuf>,
+}
 
 /// What equality saturation did. Its seconds are estimates for whole tensors on one chip, with each op counted once.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -101,8 +104,9 @@ pub struct RuleSummary {
 impl Rules {
     /// Reads a file of rules, and tries each.
     pub fn open(path: impl AsRef<Path>) -> Result<Self, SyntaxError> {
-        let text = std::fs::read_to_string(path).map_err(|error| SyntaxError(format!("cannot read it: {error}")))?;
-        Self::try_from(text).map_err(|error| SyntaxError(error.to_string()))
+        let text = std::fs::read_to_string(&path).map_err(|error| SyntaxError(format!("cannot read it: {error}")))?;
+        let rules = Self::try_from(text).map_err(|error| SyntaxError(error.to_string()))?;
+        Ok(Self { file: Some(path.as_ref().into()), ..rules })
     }
 }
 
@@ -110,13 +114,20 @@ impl TryFrom<String> for Rules {
     type Error = RuleError;
 
     fn try_from(text: String) -> Result<Self, RuleError> {
-        RuleFile::parse(&text).map(Self)
+        RuleFile::parse(&text).map(|parsed| Self { parsed, file: None })
+    }
+}
+
+/// Where the text came from does not count.
+impl PartialEq for Rules {
+    fn eq(&self, other: &Self) -> bool {
+        self.parsed == other.parsed
     }
 }
 
 impl From<Rules> for String {
     fn from(rules: Rules) -> Self {
-        rules.0.text().into()
+        rules.parsed.text().into()
     }
 }
 
@@ -174,7 +185,8 @@ impl Display for RewriteChain {
 
 /// The names of the rules that the user added, each with whether it needs fast math.
 fn own_rules(options: &Options) -> impl Iterator<Item = (&'static str, bool)> {
-    let loaded = options.rules.iter().flat_map(|Rules(file)| file.names().map(|it| (it, file.needs_fast_math(it))));
+    let loaded =
+        options.rules.iter().flat_map(|Rules { parsed, .. }| parsed.names().map(|it| (it, parsed.needs_fast_math(it))));
     loaded.chain(options.extensions.rewrites.iter().map(|rule| (rule.name, rule.needs_fast_math)))
 }
 
@@ -190,7 +202,7 @@ pub(crate) fn options(options: &Options) -> rewrite::Options {
         explain: options.explain_rewrites,
         disabled: options.no_rule.clone(),
         added: options.extensions.rewrites.clone(),
-        loaded: options.rules.clone().map(|rules| rules.0).unwrap_or_default(),
+        loaded: options.rules.clone().map(|rules| rules.parsed).unwrap_or_default(),
         ..rewrite::Options::default()
     }
 }

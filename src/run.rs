@@ -13,8 +13,9 @@ use shardwright_graph::{Located, Module, Op, ReadError};
 use shardwright_rewrite::repeat_steps;
 
 use crate::model::Weights;
+use crate::overwrite::InputFiles;
 use crate::pipeline::Pipeline;
-use crate::{Cause, Error, Options, Profile, Program, arrays, jax, memory, placement, units};
+use crate::{Cause, Error, Options, Profile, Program, arrays, jax, memory, placement, replicas, units};
 
 /// The chip of the cluster when none is named.
 pub(crate) const DEFAULT_CHIP: &str = "cpu";
@@ -94,14 +95,26 @@ pub struct Run {
     /// The kernels, if they were asked for.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub profile: Option<Profile>,
+    #[serde(skip)]
+    pub(crate) inputs: InputFiles,
 }
 
 /// Compiles `program` and runs it on `inputs`.
 pub fn run(program: &Program, inputs: Inputs, run: &RunOptions, options: &Options) -> Result<Run, Error> {
-    execute(program, inputs, run, options).map_err(|cause| program.error(cause))
+    let files = input_files(program, &inputs, run, options);
+    Ok(Run { inputs: files, ..execute(program, inputs, run, options).map_err(|cause| program.error(cause))? })
+}
+
+/// The files that a run reads.
+pub(crate) fn input_files(program: &Program, inputs: &Inputs, run: &RunOptions, options: &Options) -> InputFiles {
+    InputFiles::of(program, options).and(inputs.file()).and(&run.weights)
 }
 
 impl Inputs {
+    pub(crate) fn file(&self) -> Option<&Path> {
+        if let Self::File(path) = self { Some(path) } else { None }
+    }
+
     /// One tensor for each argument of `module`.
     pub(crate) fn load(self, module: &Module) -> Result<Vec<Tensor>, Cause> {
         match self {
@@ -123,6 +136,7 @@ impl Inputs {
 impl Run {
     /// Writes the outputs, whole or not at all: as safetensors if `path` ends so, and otherwise as `.npz`.
     pub fn write_outputs(&self, path: &Path) -> Result<(), Error> {
+        self.inputs.check([path])?;
         let arrays: Vec<_> = self.output_names.iter().cloned().zip(self.outputs.iter().cloned()).collect();
         arrays::write_arrays(path, &arrays)
     }
@@ -147,14 +161,15 @@ fn execute(program: &Program, inputs: Inputs, run: &RunOptions, options: &Option
     };
     let begin = if run.backend == Backend::Reference { Pipeline::start } else { Pipeline::optimized };
     let pipeline = start_for(&inputs, &options, |options| begin(program, options, chip))?;
+    program.check_complete(pipeline.step.as_ref())?;
     if !is_xla {
         check_draws(&pipeline.module)?;
         memory::check_run(&pipeline.module, matches!(inputs, Inputs::Tensors(_)) && weights.is_none())?;
     }
-    let Pipeline { mut module, cluster, .. } =
+    let Pipeline { mut module, cluster, options, .. } =
         if run.backend == Backend::Reference { pipeline } else { pipeline.partition()? };
     let steps = run.steps.unwrap_or(NonZeroUsize::MIN);
-    if steps.get() > 1 {
+    if steps.get() > 1 && !replicas::shares_state(module.main(), &options) {
         shardwright_rewrite::pair_state(module.main_mut())?;
     }
     let state = module.main().state();
@@ -171,6 +186,7 @@ fn execute(program: &Program, inputs: Inputs, run: &RunOptions, options: &Option
     if is_xla {
         return jax::run(&module, inputs, weights, run, start);
     }
+    shardwright_rewrite::round_operands(&mut module);
     // State that must move between devices after each step does so as whole arrays. The simulator runs just the
     // program that is timed, which is one step.
     let is_simulated = run.backend == Backend::TpuSim;
@@ -227,6 +243,7 @@ fn execute(program: &Program, inputs: Inputs, run: &RunOptions, options: &Option
         compile_seconds,
         run_seconds,
         profile: run.profile.then(kernels).flatten(),
+        inputs: InputFiles::default(),
     })
 }
 

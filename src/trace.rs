@@ -9,10 +9,10 @@ use serde_json::{Map, Value, json};
 use shardwright_graph::Type;
 use shardwright_simulator::{Activity, Slice, Task, TaskKind, Timeline, Track};
 
-use crate::breakdown::place;
 use crate::output::write_folder;
+use crate::places::place;
 use crate::plan::describe_groups;
-use crate::{Cause, Error, Plan, write_file};
+use crate::{Cause, Error, Plan};
 
 const MEMORY_POINTS: usize = 2000;
 
@@ -25,7 +25,7 @@ struct Events<'a> {
 impl Plan {
     /// Writes the step's timeline to a file that Perfetto opens, whole or not at all.
     pub fn write_trace(&self, path: &Path) -> Result<(), Error> {
-        write_file(path, |out| {
+        self.inputs.write(path, |out| {
             out.write_all(br#"{"displayTimeUnit":"ns","traceEvents":["#)?;
             self.write_events(&mut Events { out, is_first: true })?;
             out.write_all(b"\n]}\n")
@@ -37,7 +37,7 @@ impl Plan {
     pub fn write_chakra(&self, folder: &Path) -> Result<(), Error> {
         let chakra = self.report.chakra(self.module.mesh.devices()).map_err(Cause::from)?;
         let groups: Map<_, _> = chakra.groups().map(|(name, ranks)| (name, ranks.into())).collect();
-        write_folder(folder, ["step.", ".et"], |draft| {
+        write_folder(folder, &self.inputs, ["step.", ".et"], |draft| {
             for rank in 0..chakra.ranks() {
                 draft.add(&format!("step.{rank}.et"), |out| chakra.write(rank, &label, out))?;
             }
@@ -142,7 +142,7 @@ impl Plan {
             details["types"] = task.arguments.iter().map(Type::to_string).collect::<Vec<_>>().join(", ").into();
         }
         task.busy()
-            .for_each(|(unit, seconds)| details[format!("{unit}_us")] = microseconds(nanoseconds(seconds)).into());
+            .for_each(|(unit, seconds)| details[format!("{unit}_us")] = (nanoseconds(seconds) as f64 / 1e3).into());
         details
     }
 }
@@ -172,6 +172,21 @@ fn nanoseconds(seconds: f64) -> u64 {
     (seconds * 1e9).round() as u64
 }
 
+/// Perfetto may multiply by a thousand and truncate. A nanosecond lost that way makes slices overlap, and it drops those.
 fn microseconds(nanoseconds: u64) -> f64 {
-    nanoseconds as f64 / 1e3
+    let nearest = nanoseconds as f64 / 1e3;
+    if nearest * 1e3 < nanoseconds as f64 { nearest.next_up() } else { nearest }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn times_come_back_whether_they_are_rounded_or_truncated() {
+        for nanoseconds in (0..5000).chain(123_456_789_000..123_456_794_000) {
+            let read = json!(microseconds(nanoseconds)).to_string().parse::<f64>().unwrap() * 1e3;
+            assert_eq!([read as u64, read.round() as u64], [nanoseconds; 2]);
+        }
+    }
 }

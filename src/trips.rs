@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use shardwright_graph::analysis::{trip_count, with_stated_trips};
 use shardwright_graph::{Module, Op, Origin, Region};
 
-use crate::breakdown::place;
+use crate::places::{line, place};
 use crate::{Cause, SyntaxError};
 
 /// How often some loops are taken to run, as in `100`, `12=100` or `model.py:40=100`.
@@ -62,5 +62,6 @@ fn state_in(region: &mut Region, trips: &[Trips], loops: &mut Vec<Origin>) {
 
 fn is_at(origin: Origin, name: &str) -> bool {
     let is_whole = |before: &str| before.is_empty() || before.ends_with(['/', '\\']);
-    name.parse() == Ok(origin.line) || place(origin).strip_suffix(name).is_some_and(is_whole)
+    name.parse() == Ok(origin.line)
+        || [place(origin), line(origin)].iter().any(|it| it.strip_suffix(name).is_some_and(is_whole))
 }

@@ -150,8 +150,9 @@ impl Target for ClosedForm<'_> {
         let mut links: Vec<_> = self.cluster.spans(collective.groups).iter().map(|span| span.dimension as u8).collect();
         links.dedup();
         let op = Op::Collective(Intern::new(collective));
-        let body =
-            links.into_iter().map(|link| Operation::Stated { op: op.clone(), unit: Unit::Link(link), cycles }.into());
+        let body = links
+            .into_iter()
+            .map(|link| Operation::Stated { op: op.clone(), unit: Unit::Link(link), cycles, latency: 0 }.into());
         Kernel { arguments: [operands, results].concat(), body: body.collect(), ..Kernel::default() }
     }
 }

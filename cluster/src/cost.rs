@@ -69,14 +69,24 @@ impl Cluster {
         if let Some(seconds) = work.stated_seconds {
             return seconds;
         }
+        let [matrix, vector, memory] = self.unit_seconds(work);
+        if self.is_ideal() {
+            matrix + memory
+        } else {
+            self.chip().least_kernel_seconds() + memory.max(matrix.max(vector))
+        }
+    }
+
+    /// How long the matrix units, the vector units and the memory each need for `work`, at their sustained rates.
+    pub fn unit_seconds(&self, work: &Work) -> [f64; 3] {
         let chip = self.chip();
         let memory = work.bytes_moved() as f64 / chip.memory.sustained_bytes_per_second();
         let (element, precision) = work.matrix_operands.unwrap_or((ElementType::BF16, Precision::Default));
         if self.is_ideal() {
-            return self.matmul_seconds(work.matrix_flops, element) + memory;
+            return [self.matmul_seconds(work.matrix_flops, element), 0.0, memory];
         }
         let matrix = work.matrix_flops / (chip.matrix.flops_per_cycle(element, precision) * chip.matrix.sustained);
-        chip.least_kernel_seconds() + memory.max(matrix.max(chip.vector.cycles(work)) / chip.clock_hz)
+        [matrix / chip.clock_hz, chip.vector.cycles(work) / chip.clock_hz, memory]
     }
 
     /// An all-gather into, or a reduce-scatter from, a buffer of `bytes`.

@@ -6,10 +6,12 @@ use cranelift_entity::{PrimaryMap, entity_impl};
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
-use crate::{Axes, DeviceProgram, List, Mesh, Name, Node, Op, Placement, Region, Sharding};
+use crate::{Axes, DeviceProgram, List, MemorySpace, Mesh, Name, Node, Op, Placement, Region, Sharding};
 
 /// The attribute that marks a module as one replica's program. The replicas are the major axis of its mesh.
 pub(crate) const REPLICAS: &str = "shardwright.replicas";
+/// The attribute that names the memory of a port.
+pub(crate) const MEMORY_KIND: &str = "mhlo.memory_kind";
 
 /// A function of a module.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
@@ -77,6 +79,17 @@ pub enum Donation {
     Donated,
     /// The result with this number takes it.
     Aliased(usize),
+}
+
+impl Port {
+    /// XLA's name for its memory. The passes know one memory of the host, but callers must get the kind that they named.
+    pub fn memory_kind(&self) -> &'static str {
+        let named = self.attributes.iter().find(|(key, _)| key.as_str() == MEMORY_KIND);
+        match self.placement.memory {
+            MemorySpace::Device => "device",
+            MemorySpace::Host => named.map_or("pinned_host", |(_, kind)| kind.as_str().trim().trim_matches('"')),
+        }
+    }
 }
 
 impl Function {

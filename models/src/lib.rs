@@ -14,7 +14,7 @@ mod step;
 pub use architecture::*;
 pub use arrays::Array;
 pub use checkpoint::CheckpointError;
-pub use config::{BUILTINS, Builtin, Config, ConfigError};
+pub use config::{BUILTINS, Builtin, Config, ConfigError, Note};
 pub use forward::{Inputs, Outputs, Settings, forward};
 pub use logical::{AxisMapping, Logical};
 pub use parallel::{Parallel, divisors};

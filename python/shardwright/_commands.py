@@ -38,13 +38,15 @@ _ELEMENTS = {
 
 def plan(program: Any, /, *args: Any, output: Path | None = None, **options: Unpack[Options]) -> Plan:
     """Optimizes, shards, partitions and simulates a program. `output` saves the plan."""
-    source = load(program, args, options.get("cluster"))
+    source = load(program, args, options.get("cluster"), options.get("grad"))
     return Plan(source.program.plan(settings(options), output), source)
 
 
 def compile(program: Any, /, *args: Any, emit: str, **options: Unpack[Options]) -> str:
     """Returns the text of a program at the stage `emit`."""
-    text, shortfall = load(program, args, options.get("cluster")).program.compile(emit, settings(options))
+    text, shortfall = load(program, args, options.get("cluster"), options.get("grad")).program.compile(
+        emit, settings(options)
+    )
     if shortfall:
         warnings.warn(shortfall, stacklevel=2)
     return text
@@ -52,7 +54,7 @@ def compile(program: Any, /, *args: Any, emit: str, **options: Unpack[Options]) 
 
 def verify(program: Any, /, *args: Any, **options: Unpack[Options]) -> Answer:
     """Shows that the partitioned program equals the original: it does if `unchecked` is zero."""
-    return Answer(load(program, args, options.get("cluster")).program.verify(settings(options)))
+    return Answer(load(program, args, options.get("cluster"), options.get("grad")).program.verify(settings(options)))
 
 
 def explain(
@@ -66,7 +68,9 @@ def explain(
 ) -> Answer:
     """Says why each collective is there; or how a `value` is split; or what fills the memory at its `peak`."""
     question = settings({"value": value, "peak": peak, "top": top})
-    return Answer(load(program, args, options.get("cluster")).program.explain(question, settings(options)))
+    return Answer(
+        load(program, args, options.get("cluster"), options.get("grad")).program.explain(question, settings(options))
+    )
 
 
 def serve(model: Path, /, **options: Unpack[ServingOptions]) -> Answer:
@@ -89,7 +93,8 @@ def sweep(
     `progress` is told the points that are done and their total. By default a terminal shows them.
     """
     values = {name: [spell(name, value) for value in _each(given)] for name, given in vary.items()}
-    source = load(program, args, options.get("cluster") or next(iter(values.get("cluster", ())), None))
+    cluster = options.get("cluster") or next(iter(values.get("cluster", ())), None)
+    source = load(program, args, cluster, options.get("grad", values.get("grad")))
     workload, others = _apart(options)
     requests = workload if serve or workload else None
     return Sweep(source.program.sweep([*values.items()], requests, others, progress or _show_progress))
@@ -117,13 +122,17 @@ def diff(
 def run(program: Any, /, *args: Any, backend: str = "cpu", **options: Unpack[Options]) -> Any:
     """Executes a program on this machine with one of the backends, and returns NumPy arrays.
 
-    A function takes its own arguments. Any other program takes one array for each of its arguments.
+    A function takes its own arguments. Any other program takes one array for each of its arguments. With `grad`, a
+    function gives its results and a list of the gradients.
     """
     if backend == "xla":
         os.environ.setdefault("SHARDWRIGHT_PYTHON", sys.executable)
-    source = load(program, args if is_function(program) else (), options.get("cluster") or "cpu:1")
+    source = load(program, args if is_function(program) else (), options.get("cluster") or "cpu:1", options.get("grad"))
     outputs = [_array(*output) for output in source.program.run(_inputs(source, args), backend, settings(options))]
-    return outputs if source.out_tree is None else source.out_tree.unflatten(outputs)
+    if source.out_tree is None:
+        return outputs
+    own, gradients = outputs[: source.out_tree.num_leaves], outputs[source.out_tree.num_leaves :]
+    return (source.out_tree.unflatten(own), gradients) if gradients else source.out_tree.unflatten(own)
 
 
 def quantize(
@@ -139,7 +148,9 @@ def quantize(
         raise _native.Error("there are no samples to calibrate with")
     if is_function(program) and not isinstance(first, tuple):
         raise TypeError("a function is traced with its first sample, which must hold arrays")
-    source = load(program, first if isinstance(first, tuple) and is_function(program) else (), "cpu:1")
+    source = load(
+        program, first if isinstance(first, tuple) and is_function(program) else (), "cpu:1", options.get("grad")
+    )
     inputs = (_inputs(source, x) if isinstance(x, tuple) else x for x in itertools.chain([first], stream))
     asked, others = _apart(options, Narrowing)
     answer, text, weights = source.program.quantize(inputs, asked, narrow_weights, others)

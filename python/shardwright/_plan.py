@@ -165,7 +165,7 @@ class Plan(Answer):
         ports, source = self._boundary["arguments"], self._source
         if source.in_tree is None:
             return tuple(map(convert, ports))
-        unused = {"axes": [], "on_host": False}
+        unused = {"axes": [], "memory_kind": None}
         args, kwargs = source.in_tree.unflatten(convert(unused if at is None else ports[at]) for at in source.arguments)
         return (args, kwargs) if kwargs else args
 
@@ -197,4 +197,4 @@ def _spec(port: Mapping[str, Any]) -> jax.sharding.PartitionSpec:
 def _named(mesh: jax.sharding.Mesh) -> Callable[[Mapping[str, Any]], jax.sharding.NamedSharding]:
     from jax.sharding import NamedSharding
 
-    return lambda port: NamedSharding(mesh, _spec(port), memory_kind="pinned_host" if port["on_host"] else None)
+    return lambda port: NamedSharding(mesh, _spec(port), memory_kind=port["memory_kind"])

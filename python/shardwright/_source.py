@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from . import _native
+from ._gradients import lower_for_grad
 
 
 @dataclass(frozen=True)
@@ -27,13 +28,13 @@ class Source:
     devices: Sequence[Any] = ()
 
 
-def load(program: Any, args: Sequence[Any], cluster: object) -> Source:
+def load(program: Any, args: Sequence[Any], cluster: object, grad: object = None) -> Source:
     """Returns the source of a function with its `args`, a lowered or exported program, a path, a name or text."""
     if is_function(program):
         import jax
 
         jitted = program if hasattr(program, "trace") else jax.jit(program, keep_unused=True)
-        return of_traced(jitted.trace(*args), platform_of(cluster))
+        return of_traced(jitted.trace(*args), platform_of(cluster), grad)
     if args:
         raise TypeError("only a function takes arguments; give options by keyword")
     if isinstance(program, str) and "\n" in program:
@@ -45,7 +46,7 @@ def load(program: Any, args: Sequence[Any], cluster: object) -> Source:
             warnings.warn(warning, stacklevel=3)
         return Source(opened)
     if hasattr(program, "lower") and not isinstance(program, bytes | bytearray):
-        return of_traced(program, platform_of(cluster))
+        return of_traced(program, platform_of(cluster), grad)
     if hasattr(program, "compiler_ir"):
         return of_lowered(program, "lowered")
     if hasattr(program, "mlir_module"):
@@ -63,9 +64,11 @@ def is_function(program: Any) -> bool:
     return callable(program) and not hasattr(program, "out_tree")
 
 
-def of_traced(traced: Any, platform: str) -> Source:
+def of_traced(traced: Any, platform: str, grad: object = None) -> Source:
     """Lowers a traced function for a platform, which need not be present."""
-    return of_lowered(traced.lower(lowering_platforms=(platform,)), traced.fun_name)
+    is_plain = grad is None or grad is False
+    lowered = traced.lower(lowering_platforms=(platform,)) if is_plain else lower_for_grad(traced, platform)
+    return of_lowered(lowered, traced.fun_name)
 
 
 def of_lowered(lowered: Any, name: str) -> Source:

@@ -58,7 +58,7 @@ impl Program {
     }
 
     fn warnings(&self) -> Vec<String> {
-        self.0.warnings().to_vec()
+        self.0.warnings()
     }
 
     fn plan(&self, py: Python, settings: Settings, output: Option<PathBuf>) -> PyResult<Plan> {
@@ -333,7 +333,7 @@ fn inputs(sample: &Bound<PyAny>) -> PyResult<Inputs> {
 }
 
 fn answer(answer: &(impl Serialize + Display)) -> PyResult<Answer> {
-    Ok((serde_json::to_string(answer).map_err(refuse)?, answer.to_string()))
+    Ok((serde_json::to_string(answer).map_err(refuse)?, shardwright::with_relative_paths(&answer.to_string())))
 }
 
 fn raise(error: shardwright::Error) -> PyErr {

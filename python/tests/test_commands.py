@@ -52,7 +52,7 @@ def test_explain_a_budget_and_diff_all_find_a_planted_constraint():
 
     before, after = (shardwright.plan(f, *ARGS, **options) for f in (good, bad))
     before.check(max_collectives={"all_gather": 0}, max_time=before.step_seconds)
-    with pytest.raises(shardwright.BudgetExceeded, match=f"all_gather has .*\n.*{__file__}"):
+    with pytest.raises(shardwright.BudgetExceeded, match="all_gather has .*\n.*test_commands.py"):
         after.check(max_collectives={"all_gather": 0})
     assert not shardwright.diff(before, after, max_slowdown=5)["budget"]["holds"]
 

@@ -125,7 +125,7 @@ pub enum Operation {
     },
     /// One step along a ring, which all members take at once.
     Send(Send),
-    /// The kernel's whole [`Computation`], at a stated cost.
+    /// The kernel's whole [`Computation`], at a stated cost. Several in one kernel say what each unit does of it.
     Stated {
         /// The op that it is named after.
         op: Op,
@@ -133,6 +133,8 @@ pub enum Operation {
         unit: Unit,
         /// For how long.
         cycles: u64,
+        /// The further cycles until the kernel is complete.
+        latency: u64,
     },
 }
 

@@ -158,7 +158,7 @@ impl<'a> Machine<'a> {
                 let (cycles, latency) = self.send_cost(send, &kernel.rings)?;
                 Demand::Timed { cycles, latency }
             }
-            Operation::Stated { cycles, .. } => Demand::Timed { cycles: *cycles, latency: 0 },
+            &Operation::Stated { cycles, latency, .. } => Demand::Timed { cycles, latency },
         })
     }
 

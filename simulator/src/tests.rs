@@ -12,7 +12,7 @@ fn cluster() -> Cluster {
 }
 
 fn work(unit: Unit, cycles: u64) -> Instruction {
-    Operation::Stated { op: Op::Map, unit, cycles }.into()
+    Operation::Stated { op: Op::Map, unit, cycles, latency: 0 }.into()
 }
 
 fn kernel(semaphores: &[u32], body: Vec<Instruction>) -> Kernel {

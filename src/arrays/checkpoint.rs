@@ -53,7 +53,8 @@ impl Checkpoint {
     }
 }
 
-fn files(path: &Path) -> io::Result<Vec<PathBuf>> {
+/// The shards in a folder, or else the one file.
+pub(crate) fn files(path: &Path) -> io::Result<Vec<PathBuf>> {
     if !path.is_dir() {
         return Ok(vec![path.into()]);
     }

@@ -14,7 +14,7 @@ use shardwright_graph::eval::Tensor;
 use shardwright_graph::{ElementType, Function, Port, Region, Shape, Type};
 
 pub(crate) use self::blocks::{Block, read_blocks};
-pub(crate) use self::checkpoint::Checkpoint;
+pub(crate) use self::checkpoint::{Checkpoint, files as checkpoint_files};
 pub(crate) use self::names::result_names;
 use crate::error::{Cause, Error};
 use crate::output::write_file;

@@ -5,13 +5,14 @@ use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use crate::overwrite::InputFiles;
 use crate::units::parse_seconds;
 use crate::{Backend, Budget, Error, Inputs, Options, Program, Question, RunOptions, Stage, Topic, Workload};
 use clap::{Args, Subcommand};
 use serde_json::json;
 
 use super::terminal::{Terminal, unless_closed};
-use super::{Status, overwrite, progress, quantize, studies};
+use super::{Status, progress, quantize, studies};
 
 /// The file name that stands for a standard stream.
 const STANDARD_STREAM: &str = "-";
@@ -74,7 +75,7 @@ pub enum Command {
 
 #[derive(Args)]
 pub struct Job {
-    /// StableHLO, a built-in model's name, a Hugging Face config.json or a saved plan; `-` for standard input
+    /// StableHLO, a built-in model's name, a Hugging Face config.json or its folder, or a saved plan; `-` for standard input
     program: PathBuf,
     #[command(flatten)]
     pub options: Options,
@@ -217,9 +218,10 @@ impl Command {
 
 impl Plan {
     fn execute(self, terminal: Terminal) -> Result<Status, Error> {
-        let outputs = [&self.output, &self.report, &self.trace];
-        overwrite::check(self.job.files().chain(self.budget.as_deref()), outputs.into_iter().flatten())?;
         let (program, options) = (self.job.load(terminal)?, &self.job.options);
+        // Each writer checks too, but only after the work, and without knowing of the others.
+        let outputs = [&self.output, &self.report, &self.trace];
+        InputFiles::of(&program, options).and(&self.budget).check(outputs.into_iter().flatten())?;
         let budget = self.limits.or(self.budget.map(Budget::open).transpose()?.unwrap_or_default());
         let mut plan = match &self.output {
             Some(file) => crate::save_plan(&program, options, file)?,
@@ -238,12 +240,6 @@ impl Plan {
 }
 
 impl Job {
-    /// The program, and the options that may name a file.
-    pub fn files(&self) -> impl Iterator<Item = &Path> {
-        let options = [&self.options.cluster, &self.options.model.schedule];
-        options.into_iter().flatten().map(Path::new).chain([&*self.program])
-    }
-
     pub fn load(&self, terminal: Terminal) -> Result<Program, Error> {
         load(&self.program, terminal)
     }
@@ -261,9 +257,9 @@ pub fn load(path: &Path, terminal: Terminal) -> Result<Program, Error> {
 impl Compile {
     fn execute(self, terminal: Terminal) -> Result<(), Error> {
         let file = self.output.filter(|path| path != Path::new(STANDARD_STREAM));
-        overwrite::check(self.job.files(), &file)?;
-        let stage = self.emit.unwrap_or(Stage::Input);
-        let compiled = crate::compile(&self.job.load(terminal)?, stage, &self.job.options)?;
+        let (program, stage) = (self.job.load(terminal)?, self.emit.unwrap_or(Stage::Input));
+        InputFiles::of(&program, &self.job.options).check(&file)?;
+        let compiled = crate::compile(&program, stage, &self.job.options)?;
         if let Some(shortfall) = &compiled.shortfall {
             terminal.remark("warning", shortfall);
         }
@@ -281,7 +277,6 @@ impl Compile {
 
 impl Run {
     fn execute(self, terminal: Terminal) -> Result<(), Error> {
-        overwrite::check(self.job.files().chain(self.inputs.as_deref()).chain(self.weights.as_deref()), &self.output)?;
         let start = Instant::now();
         let program = self.job.load(terminal)?;
         let load_seconds = start.elapsed().as_secs_f64();
@@ -296,6 +291,7 @@ impl Run {
             weights: self.weights,
             hosts: self.hosts,
         };
+        crate::run::input_files(&program, &inputs, &run_options, &self.job.options).check(&self.output)?;
         let mut run = crate::run(&program, inputs, &run_options, &self.job.options)?;
         run.compile_seconds += load_seconds;
         if let Some(seed) = run.random_seed {

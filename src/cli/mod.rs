@@ -2,7 +2,6 @@
 
 mod allocator;
 mod commands;
-mod overwrite;
 mod progress;
 mod quantize;
 mod signals;

@@ -29,8 +29,8 @@ pub struct Quantize {
 impl Quantize {
     pub fn execute(self, terminal: Terminal) -> Result<(), Error> {
         let (program, files) = (self.job.load(terminal)?, crate::calibration_files(&self.calibration)?);
-        let inputs = self.job.files().chain(files.iter().map(PathBuf::as_path));
-        super::overwrite::check(inputs, self.narrow_weights.iter().chain([&self.output]))?;
+        let inputs = crate::quantize::input_files(&program, &files, &self.asked, &self.job.options);
+        inputs.check(self.narrow_weights.iter().chain([&self.output]))?;
         let asked = QuantizeOptions { narrow_weights: self.narrow_weights.is_some(), ..self.asked };
         let style = ProgressStyle::with_template("{bar:30} {pos} of {len} samples, {eta} left");
         let bar = ProgressBar::new(files.len() as u64).with_style(style.expect("the template is valid"));

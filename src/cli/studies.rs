@@ -47,15 +47,16 @@ pub struct Diff {
 
 impl Sweep {
     pub fn execute(self, terminal: Terminal) -> Result<Status, Error> {
-        super::overwrite::check(self.job.files(), self.csv.iter().chain(&self.plot))?;
+        let (program, options) = (self.job.load(terminal)?, &self.job.options);
+        let workload = (self.serve || self.workload != Workload::default()).then_some(&self.workload);
+        crate::sweep::input_files(&program, &self.vary, workload, options).check(self.csv.iter().chain(&self.plot))?;
         let style = ProgressStyle::with_template("{bar:30} {pos} of {len} points, {eta} left");
         let bar = ProgressBar::no_length().with_style(style.expect("the template is valid"));
         let progress = |_, total: usize| {
             bar.set_length(total as u64);
             bar.inc(1);
         };
-        let workload = (self.serve || self.workload != Workload::default()).then_some(&self.workload);
-        let sweep = crate::sweep(&self.job.load(terminal)?, &self.vary, workload, &self.job.options, &progress);
+        let sweep = crate::sweep(&program, &self.vary, workload, options, &progress);
         bar.finish_and_clear();
         let sweep = sweep?;
         // The table comes first, so that a file that cannot be written loses no work.

@@ -18,7 +18,7 @@ pub struct Terminal {
 impl Terminal {
     /// Prints a command's answer, as JSON or as text.
     pub fn answer(self, answer: &(impl Serialize + Display)) -> Result<(), Error> {
-        if self.json { self.object(answer) } else { self.text(&printable(answer)) }
+        if self.json { self.object(answer) } else { self.text(&crate::with_relative_paths(&printable(answer))) }
     }
 
     pub fn object(self, object: &impl Serialize) -> Result<(), Error> {

@@ -3,7 +3,7 @@
 use shardwright_graph::{Module, Origin, Source};
 use shardwright_partitioner::Site;
 
-use crate::breakdown::place;
+use crate::places::place;
 
 /// How many callers of a line are named.
 const CALLERS: usize = 3;

@@ -15,8 +15,8 @@ use self::code::Code;
 pub use self::peak::{PeakAccount, PeakValue};
 pub use self::remedy::Remedy;
 use self::remedy::Trials;
-use crate::breakdown::place;
 use crate::pipeline::Pipeline;
+use crate::places::place;
 use crate::plan::{DEFAULT_CHIP, finish};
 use crate::search::Sharded;
 use crate::{Cause, CollectiveSummary, Error, Options, Program, pin};
@@ -221,7 +221,9 @@ fn matching<'a>(pattern: &str, module: &Module, provenance: &'a Provenance) -> R
         None if !arguments.is_empty() || value.op == "parameter" => false,
         None => {
             let name = value.origin.source.and_then(|source| source.name);
-            glob.matches(&place(value.origin)) || name.is_some_and(|name| glob.matches(&name))
+            glob.matches(&place(value.origin))
+                || glob.matches(&crate::places::line(value.origin))
+                || name.is_some_and(|name| glob.matches(&name))
         }
     };
     let mut values: Vec<_> = provenance.values().iter().filter(is_match).collect();

@@ -7,8 +7,8 @@ use shardwright_graph::{Function, Intern, Layout, Origin, Region, Sharding, Shar
 use shardwright_partitioner::{Anchor, Meeting, Provenance, Site};
 
 use super::{Code, CollectiveAccount};
-use crate::breakdown::place_key;
 use crate::pipeline::Pipeline;
+use crate::places::place_key;
 use crate::search::Recipe;
 use crate::units::count;
 use crate::{CollectiveSummary, Figures, Plan, plan};

@@ -97,8 +97,8 @@ pub(crate) fn run(
         // This comes only once every process has finished.
         let run_seconds = worker.receive_json()?;
         let random_seed = random_seed.filter(|_| !main.arguments.is_empty());
-        let (backend, profile) = (run.backend, None);
-        Ok(Run { backend, devices, random_seed, outputs, output_names, compile_seconds, run_seconds, profile })
+        let (backend, profile, inputs) = (run.backend, None, <_>::default());
+        Ok(Run { backend, devices, random_seed, outputs, output_names, compile_seconds, run_seconds, profile, inputs })
     };
     converse().map_err(|cause| match (cause, group) {
         (Cause::Xla(XlaError::Failed(cause)), Some(Group { process, processes, .. })) => {
@@ -113,7 +113,7 @@ fn ports(ports: &[Port], types: &[Type]) -> Vec<Value> {
         json!({
             "element": ty.element().name(),
             "shape": ty.shape(),
-            "on_host": port.placement.memory == MemorySpace::Host,
+            "memory_kind": (port.placement.memory == MemorySpace::Host).then(|| port.memory_kind()),
             "donated": port.donation != Donation::default(),
         })
     };

@@ -63,7 +63,7 @@ class Port:
 
     element: str
     shape: tuple[int, ...]
-    on_host: bool
+    memory_kind: str | None
     donated: bool
     devices: tuple[Any, ...]
     layout: Any
@@ -73,7 +73,7 @@ class Port:
         """The layout as JAX takes it."""
         from jax.extend.sharding import GSPMDSharding
 
-        return GSPMDSharding(self.devices, self.layout, memory_kind="pinned_host" if self.on_host else None)
+        return GSPMDSharding(self.devices, self.layout, memory_kind=self.memory_kind)
 
     def blocks(self) -> dict[Any, Block]:
         """Returns the block that each device of this process holds."""
@@ -101,15 +101,15 @@ class Port:
 
     def take(self, array: Any, source: Port) -> Any:
         """Returns the `array` of `source` in this layout and this memory."""
-        if (source.layout, source.on_host) == (self.layout, self.on_host):
+        if (source.layout, source.memory_kind) == (self.layout, self.memory_kind):
             return array
         if NARROW.match(self.element):
             # XLA's CPU collectives garble some packed types, so all of them travel as bytes.
             wide = replace(source, element="ui8")
             moved = replace(self, element="ui8").take(wide._put(array_parts(array, "uint8")), wide)
             return self._put(array_parts(moved, array.dtype))
-        if source.on_host:
-            array = replace(source, on_host=False)._put(array_parts(array, array.dtype))
+        if source.memory_kind:
+            array = replace(source, memory_kind=None)._put(array_parts(array, array.dtype))
         # JAX's own transfers between hosts do not take every layout, so XLA compiles one.
         ty = "tensor<" + "x".join([*map(str, self.shape), self.element]) + ">"
         text = f"""func.func @main(%x: {ty} {{mhlo.sharding = "{source.layout}"}})
@@ -144,7 +144,7 @@ class Executable:
                 Port(
                     it["element"],
                     (0,) if it["element"] == TOKEN else tuple(it["shape"]),
-                    it["on_host"],
+                    it["memory_kind"],
                     it["donated"],
                     devices,
                     layout,

@@ -12,7 +12,7 @@ use std::{fmt, io};
 use serde::{Deserialize, Serialize};
 use shardwright_cluster::Cluster;
 use shardwright_graph::{ElementType, Mesh, Module};
-use shardwright_models::{self as models, Architecture, BuiltStep, Config, Parallel, Remat, Step, StepOptions};
+use shardwright_models::{self as models, Architecture, BuiltStep, Config, Note, Parallel, Remat, Step, StepOptions};
 use shardwright_partitioner::pipeline::{Extent, Schedule};
 
 pub use self::options::{ModelOptions, RematChoice};
@@ -31,7 +31,7 @@ pub(crate) struct Model {
     /// Its `config.json`, from which a saved plan makes the model again.
     pub json: String,
     /// What that says and the graph leaves out.
-    pub notes: Vec<String>,
+    pub notes: Vec<Note>,
     architecture: Architecture,
 }
 

@@ -26,6 +26,7 @@ pub use self::report::{Cost, FloatProducts, Quantization, QuantizedLayer};
 use self::samples::{Sample, Samples};
 pub use self::samples::{WeightRule, calibration_files};
 use crate::model::Weights;
+use crate::overwrite::InputFiles;
 use crate::pipeline::{self, Input};
 use crate::run::{DEFAULT_CHIP, start_for};
 use crate::{Cause, Error, Inputs, Options, Program, SyntaxError, memory};
@@ -90,7 +91,21 @@ pub fn quantize(
     quantize: &QuantizeOptions,
     options: &Options,
 ) -> Result<Quantization, Error> {
-    execute(program, &mut samples.into_iter(), quantize, options.clone()).map_err(|cause| program.error(cause))
+    let mut files = Vec::new();
+    let note = |sample: &io::Result<Inputs>| files.extend(sample.iter().filter_map(Inputs::file).map(PathBuf::from));
+    let done = execute(program, &mut samples.into_iter().inspect(note), quantize, options.clone());
+    let done = done.map_err(|cause| program.error(cause))?;
+    Ok(Quantization { inputs: input_files(program, &files, quantize, options), ..done })
+}
+
+/// The files that quantizing with the files of `samples` reads.
+pub(crate) fn input_files(
+    program: &Program,
+    samples: &[PathBuf],
+    asked: &QuantizeOptions,
+    options: &Options,
+) -> InputFiles {
+    InputFiles::of(program, options).and(samples).and(&asked.weights)
 }
 
 impl QuantizeOptions {
@@ -117,6 +132,7 @@ fn execute(
     let checkpoint = checkpoint.map(|path| Weights::open(program, path, &first, &mut options)).transpose()?;
     let Input { module, step, .. } =
         start_for(&first, &options, |options| pipeline::read(program, options, DEFAULT_CHIP))?;
+    program.check_complete(step.as_ref())?;
     if module.replicate().is_some() {
         return Err(Cause::Inapplicable { option: "quantize", only: "to a program that is not partitioned yet" });
     }
@@ -191,6 +207,7 @@ fn execute(
         float: Cost::of(&float),
         quantized,
         with_narrow_weights,
+        inputs: InputFiles::default(),
     })
 }
 

@@ -14,12 +14,13 @@ use shardwright_rewrite::quantize::{Format, Layer, Lifted, Scheme, Unreached};
 use shardwright_simulator::Report;
 
 use super::{Ranges, Reason, WeightRule};
-use crate::breakdown::place;
+use crate::overwrite::InputFiles;
 use crate::pipeline::Pipeline;
+use crate::places::place;
 use crate::run::DEFAULT_CHIP;
 use crate::saved::Saved;
 use crate::units::{bytes, change, count, seconds, signed};
-use crate::{Cause, Error, ModelStep, Options, write_arrays, write_file};
+use crate::{Cause, Error, ModelStep, Options, write_arrays};
 
 /// What [`quantize`](super::quantize) gives. The fields from `scheme` on are the keys of `quantize --json`.
 #[derive(Clone, Debug, Serialize)]
@@ -58,6 +59,8 @@ pub struct Quantization {
     pub quantized: Cost,
     /// Its cost with narrow weight arguments, if it has float ones that it converts on every run.
     pub with_narrow_weights: Option<Cost>,
+    #[serde(skip)]
+    pub(super) inputs: InputFiles,
 }
 
 /// A dot or a convolution. Its savings are those with the weights stored narrow.
@@ -106,12 +109,12 @@ pub struct Cost {
 impl Quantization {
     /// Writes the program, whole or not at all.
     pub fn write(&self, path: &Path) -> Result<(), Error> {
-        write_file(path, |out| out.write_all(self.text.as_bytes()))
+        self.inputs.write(path, |out| out.write_all(self.text.as_bytes()))
     }
 
     /// Writes the [`weights`](Self::weights): as safetensors if `path` ends so, and otherwise as `.npz`.
     pub fn write_weights(&self, path: &Path) -> Result<(), Error> {
-        write_arrays(path, &self.weights)
+        self.inputs.check([path]).and_then(|()| write_arrays(path, &self.weights))
     }
 }
 

@@ -20,7 +20,7 @@ use serde::Serialize;
 use shardwright_graph::Name;
 
 use crate::target::real_axes;
-use crate::{Error, Plan, Summary, write_file};
+use crate::{Error, Plan, Summary};
 use arguments::Argument;
 use overview::Overview;
 use tables::Tables;
@@ -76,7 +76,7 @@ impl Plan {
 
     /// Writes [`report_html`](Self::report_html) to a file, whole or not at all.
     pub fn write_report(&self, path: &Path) -> Result<(), Error> {
-        write_file(path, |out| out.write_all(self.report_html().as_bytes()))
+        self.inputs.write(path, |out| out.write_all(self.report_html().as_bytes()))
     }
 }
 

@@ -6,11 +6,11 @@ use std::mem::{Discriminant, discriminant};
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 use serde_json::Value;
-use shardwright_graph::{Intern, Name, Reason, Type};
+use shardwright_graph::{Intern, Reason, Type};
 use shardwright_simulator::{Activity, Slice, TaskKind, Track, Unit};
 
 use crate::Plan;
-use crate::breakdown::place_key;
+use crate::places::{PlaceKey, place_key};
 use crate::trace::track_name;
 
 /// The points of the memory curves of all regions, and the fewest of one.
@@ -83,7 +83,7 @@ enum Key<'a> {
     Task {
         kind: TaskKind,
         op: &'static str,
-        place: (Option<Name>, u32),
+        place: PlaceKey,
         reason: Option<Intern<Reason>>,
         types: &'a [Type],
         busy_bits: u64,

@@ -11,6 +11,7 @@ use indexmap::IndexMap;
 use rayon::prelude::*;
 use serde::Serialize;
 
+use crate::overwrite::InputFiles;
 use crate::summary::as_object;
 use crate::{Cause, Error, Options, Program, Service, Summary, SyntaxError, Watch, Workload, plan, serve, set_options};
 
@@ -37,6 +38,8 @@ pub struct Sweep {
     /// The number of the fastest point that fits, from zero: for a model, in tokens a second. Of services, the one with the most throughput within
     /// the limits.
     pub best: Option<usize>,
+    #[serde(skip)]
+    inputs: InputFiles,
 }
 
 /// One combination of values.
@@ -114,7 +117,20 @@ pub fn sweep(
         progress(done.fetch_add(1, Ordering::Relaxed) + 1, total);
         point
     };
-    Ok(Sweep::of((0..total).into_par_iter().with_max_len(1).map(point).collect()))
+    let points = (0..total).into_par_iter().with_max_len(1).map(point).collect();
+    Ok(Sweep::of(points, input_files(program, variations, workload, options)))
+}
+
+/// The files that a sweep reads. Any value may name one.
+pub(crate) fn input_files(
+    program: &Program,
+    variations: &[Variation],
+    workload: Option<&Workload>,
+    options: &Options,
+) -> InputFiles {
+    let values = variations.iter().flat_map(|variation| &variation.values);
+    let names = values.chain(workload.and_then(|workload| workload.prefill_cluster.as_ref()));
+    InputFiles::of(program, options).and(names.map(|name| name.trim()))
 }
 
 fn apply(options: &mut Options, workload: Option<&mut Workload>, name: &str, value: &str) -> Result<(), SyntaxError> {
@@ -158,7 +174,7 @@ impl Point {
 }
 
 impl Sweep {
-    fn of(mut points: Vec<Point>) -> Self {
+    fn of(mut points: Vec<Point>, inputs: InputFiles) -> Self {
         let mut fitting: Vec<_> =
             points.iter().enumerate().filter_map(|(at, point)| Some((point.costs()?, at))).collect();
         fitting.sort_by(|(a, _), (b, _)| a.0.total_cmp(&b.0).then(a.1.total_cmp(&b.1)));
@@ -171,7 +187,7 @@ impl Sweep {
         let tokens = |at: usize| points[at].outcome.as_ref().and_then(|it| it.tokens_per_second).unwrap_or(0.0);
         fitting.sort_by(|a, b| tokens(b.1).total_cmp(&tokens(a.1)));
         let best = fitting.iter().map(|&(_, at)| at).find(|&at| points[at].service.as_ref().is_none_or(Service::holds));
-        Self { points, best }
+        Self { points, best, inputs }
     }
 
     fn is_of_services(&self) -> bool {

@@ -7,8 +7,8 @@ use std::path::Path;
 use plotters::prelude::*;
 
 use super::{Point, Sweep};
+use crate::Error;
 use crate::units::{bytes, large, seconds};
-use crate::{Error, write_file};
 
 const SIZE: (u32, u32) = (860, 520);
 const FITS: RGBColor = RGBColor(31, 104, 196);
@@ -48,7 +48,7 @@ impl Sweep {
 
     /// Writes the [`plot`](Self::plot).
     pub fn write_plot(&self, path: &Path) -> Result<(), Error> {
-        write_file(path, |out| out.write_all(self.plot().as_bytes()))
+        self.inputs.write(path, |out| out.write_all(self.plot().as_bytes()))
     }
 
     fn draw(&self, svg: &mut String, x: Scale, y: Scale) -> Result<(), Box<dyn StdError>> {

@@ -7,8 +7,8 @@ use std::path::Path;
 use comfy_table::{Table, presets};
 
 use super::{Point, Sweep};
+use crate::Error;
 use crate::units::{bytes, large, percent, seconds};
-use crate::{Error, write_file};
 
 const FIGURES: [&str; 12] = [
     "step_seconds",
@@ -42,7 +42,7 @@ const SERVICE_FIGURES: [&str; 11] = [
 impl Sweep {
     /// Writes one row for each point, under the keys of the JSON.
     pub fn write_csv(&self, path: &Path) -> Result<(), Error> {
-        write_file(path, |out| {
+        self.inputs.write(path, |out| {
             let figures = if self.is_of_services() { &SERVICE_FIGURES[..] } else { &FIGURES };
             let keys = || figures.iter().copied().chain(["on_frontier", "error"]);
             let mut csv = csv::Writer::from_writer(out);

@@ -83,12 +83,12 @@ fn a_diff_follows_lines_that_moved_and_adds_up() {
     | peak memory             | 1.38 MiB       | 1.38 MiB (same)   |
     | fits                    | yes            | yes               |
 
-    | time     | sent      | line      | collective runs     |
-    |----------|-----------|-----------|---------------------|
-    | +8.91 us | +96.0 KiB | mlp.py:10 | all\_to\_all 0 to 1 |
-    | +8.91 us | +96.0 KiB | mlp.py:8  | all\_to\_all 0 to 1 |
-    | +1.94 us |           | mlp.py:9  |                     |
-    | -85.2 ns |           | mlp.py:7  |                     |
+    | time     | sent      | collective runs     | line      |
+    |----------|-----------|---------------------|-----------|
+    | +8.91 us | +96.0 KiB | all\_to\_all 0 to 1 | mlp.py:10 |
+    | +8.91 us | +96.0 KiB | all\_to\_all 0 to 1 | mlp.py:8  |
+    | +1.94 us |           |                     | mlp.py:9  |
+    | -85.2 ns |           |                     | mlp.py:7  |
 
     OVER BUDGET: the step takes 39.8 us (+97.9%), more than 5% longer
     ");

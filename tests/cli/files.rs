@@ -133,12 +133,22 @@ fn files_of_each_format_still_open() {
 #[test]
 fn an_output_replaces_no_input_and_no_other_output() {
     let folder = tempfile::tempdir().unwrap();
-    ["named.mlir", "in.npz"].iter().for_each(|name| fs::write(folder.path().join(name), NAMED).unwrap());
+    let programs = ["named.mlir", "in.npz", "c.toml", "model.safetensors", "region_0.mlir", "region_9.mlir"];
+    let others = [("rules", ""), ("kernels", "kernel = []"), ("config.json", include_str!("programs/llama.json"))];
+    let files = || programs.into_iter().map(|name| (name, NAMED)).chain(others);
+    files().for_each(|(name, text)| fs::write(folder.path().join(name), text).unwrap());
     for (line, role) in [
         ("plan named.mlir --report ./named.mlir", "an input"),
         ("compile named.mlir --emit optimized -o named.mlir", "an input"),
         ("run named.mlir --inputs in.npz -o in.npz", "an input"),
         ("sweep named.mlir --vary cluster=cpu:1 --csv named.mlir", "an input"),
+        ("sweep named.mlir --vary cluster=c.toml --csv c.toml", "an input"),
+        ("plan named.mlir --rules rules -o rules", "an input"),
+        ("plan named.mlir --kernels kernels --trace kernels", "an input"),
+        ("plan . -o config.json", "an input"),
+        ("run . --weights . --inputs in.npz -o model.safetensors", "an input"),
+        ("compile region_0.mlir --emit modules -o .", "an input"),
+        ("compile region_9.mlir --emit modules -o .", "an input"),
         ("plan named.mlir -o out --trace ./out", "another output"),
     ] {
         let transcript = check_in(&folder, line);
@@ -147,9 +157,32 @@ fn an_output_replaces_no_input_and_no_other_output() {
             "{transcript}"
         );
     }
-    assert!(
-        fs::read_dir(folder.path()).unwrap().all(|file| fs::read_to_string(file.unwrap().path()).unwrap() == NAMED)
-    );
+    assert!(files().all(|(name, text)| fs::read_to_string(folder.path().join(name)).unwrap() == text));
+    assert_eq!(fs::read_dir(&folder).unwrap().count(), files().count());
+}
+
+#[test]
+fn the_library_keeps_its_inputs_too() {
+    use shardwright::{Cause, Inputs, Options, Program, RunOptions, Stage};
+
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("named.mlir");
+    fs::write(&file, NAMED).unwrap();
+    let (program, options) = (Program::open(&file).unwrap(), Options::default());
+    let plan = shardwright::plan(&program, &options).unwrap();
+    let sweep = shardwright::sweep(&program, &[], None, &options, &|_, _| ()).unwrap();
+    for written in [
+        shardwright::save_plan(&program, &options, &file).map(drop),
+        plan.write_report(&file),
+        plan.write_trace(&file),
+        sweep.write_csv(&file),
+        sweep.write_plot(&file),
+        shardwright::compile(&program, Stage::Input, &options).unwrap().write(&file),
+        shardwright::run(&program, Inputs::Random(0), &RunOptions::default(), &options).unwrap().write_outputs(&file),
+    ] {
+        assert!(matches!(written.unwrap_err().cause(), Cause::Overwrite { .. }));
+    }
+    assert_eq!(fs::read_to_string(file).unwrap(), NAMED);
 }
 
 #[test]

@@ -151,3 +151,23 @@ fn unlike_devices_that_run_one_program_go_at_the_slowest_pace() {
     assert_eq!(mixed["time"]["matrix_seconds"], slow["time"]["matrix_seconds"]);
     assert_eq!(mixed["memory_limit_bytes"], small["memory_limit_bytes"]);
 }
+
+#[test]
+fn a_helpers_line_is_split_by_scope_and_only_text_has_relative_paths() {
+    let file = crate::programs().canonicalize().unwrap().join("dense.py");
+    let dot = |operand: &str, scope: &str| {
+        let ty = "tensor<64x64xf32>";
+        format!(r#"stablehlo.dot {operand}, %x : ({ty}, {ty}) -> {ty} loc("jit(f)/{scope}/dot_general"({file:?}:3:1))"#)
+    };
+    let text = format!(
+        "func.func @main(%x: tensor<64x64xf32>) -> tensor<64x64xf32> {{
+          %0 = {}\n %1 = {}\n %2 = {}\n return %2 : tensor<64x64xf32> }}",
+        dot("%x", "layers_0/up"),
+        dot("%0", "layers_1/up"),
+        dot("%1", "head"),
+    );
+    let summary = crate::check_stdin("plan - --no-rewrite", text.clone());
+    let critical: Vec<_> = summary.lines().filter_map(|line| Some(line.split_once("dot_general at ")?.1)).collect();
+    assert_eq!(critical, ["dense.py:3 in layers_*/up", "dense.py:3 in head"]);
+    assert!(crate::check_stdin("plan - --no-rewrite --json", text).contains(&format!("{}:3 in head", file.display())));
+}

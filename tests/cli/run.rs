@@ -6,7 +6,8 @@ use std::fs::File;
 use std::io::Read;
 
 use insta::assert_snapshot;
-use shardwright::graph::eval::{Tolerance, compare};
+use shardwright::graph::eval::{Tensor, Tolerance, compare};
+use shardwright::graph::{ElementType, Type};
 use shardwright::{Backend, Inputs, Options, Program, RunOptions};
 use shardwright_backends::cuda::CudaError;
 use zip::ZipArchive;
@@ -156,8 +157,8 @@ fn dynamic_dimensions_come_from_the_inputs_or_an_option() {
     let text = "func.func @main(%x: tensor<?x?xf32>) -> tensor<?x?xf32> { return %x : tensor<?x?xf32> }";
     let folder = tempfile::tempdir().unwrap();
     let file = folder.path().join("in.npz");
-    let ty = shardwright::graph::Type::new(&[5, 2], shardwright::graph::ElementType::F32);
-    shardwright::write_arrays(&file, &[("arg0".into(), shardwright::graph::eval::Tensor::zeros(ty))]).unwrap();
+    let ty = Type::new(&[5, 2], ElementType::F32);
+    shardwright::write_arrays(&file, &[("arg0".into(), Tensor::zeros(ty))]).unwrap();
     for (options, expected) in [
         (&*format!("--inputs {}", file.display()), "tensor<5x2xf32>"),
         ("--shape 0=3x4", "tensor<3x4xf32>"),
@@ -177,4 +178,45 @@ fn a_profile_has_each_kernel_with_both_times() {
     assert!(kernels.iter().all(|it| it["measured_seconds"].is_f64() && it["simulated_seconds"].as_f64() > Some(0.0)));
     assert!(check("run mlp.mlir --profile --backend reference").contains("--profile applies only to the cpu backend"));
     assert!(check("cluster h100:8 --measure").contains("--measure applies only to a cluster of cpu chips"));
+}
+
+#[test]
+fn a_products_algorithm_rounds_its_operands() {
+    let program = |ty: &str, passes: usize| {
+        format!(
+            "func.func @main(%a: tensor<4xf32>, %b: tensor<4xf32>) -> tensor<f32> {{
+              %0 = stablehlo.dot_general %a, %b, contracting_dims = [0] x [0], algorithm = <lhs_precision_type = {ty},
+                rhs_precision_type = {ty}, accumulation_type = f32, lhs_component_count = 1, rhs_component_count = 1,
+                num_primitive_operations = {passes}, allow_imprecise_accumulation = false>
+                : (tensor<4xf32>, tensor<4xf32>) -> tensor<f32>
+              return %0 : tensor<f32>
+            }}"
+        )
+    };
+    let (coarse, fine) = (1.0 / 512.0, 1.0 / 4096.0);
+    let vector = |value| Tensor::from_floats(Type::new(&[4], ElementType::F32), [value; 4]);
+    let (mesh, shard) = (shardwright::parse_mesh("x=2").ok(), vec!["0=x".parse().unwrap()]);
+    let options = Options { mesh, shard, ..Options::default() };
+    for (ty, passes, kept) in
+        [("bf16", 1, 0.0), ("tf32", 1, coarse), ("f32", 1, coarse + fine), ("bf16", 6, coarse + fine)]
+    {
+        for backend in [Backend::Reference, Backend::Cpu, Backend::TpuSim] {
+            let inputs = Inputs::Tensors(vec![vector(1.0 + coarse + fine), vector(1.0)]);
+            let run = RunOptions { backend, ..RunOptions::default() };
+            let outputs =
+                shardwright::run(&Program::new("dot", program(ty, passes)), inputs, &run, &options).unwrap().outputs;
+            assert_eq!(outputs[0].to_floats(), [4.0 * (1.0 + kept)], "{ty} on {backend:?}");
+        }
+    }
+    assert!(check_stdin("run -", program("bf17", 1)).contains("a float type as its precision"));
+}
+
+#[test]
+fn the_export_keeps_each_kind_of_host_memory() {
+    let text = r#"func.func @main(%x: tensor<4xf32> {mhlo.memory_kind = "unpinned_host"})
+        -> (tensor<4xf32> {mhlo.memory_kind = "pinned_host"}) { return %x : tensor<4xf32> }"#;
+    let export = check_stdin("compile - --mesh x=2 --emit partitioned", text);
+    let kinds: Vec<_> =
+        export.split("mhlo.memory_kind = \"").skip(1).filter_map(|rest| rest.split('"').next()).collect();
+    assert_eq!(kinds, ["unpinned_host", "pinned_host"], "{export}");
 }

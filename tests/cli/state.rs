@@ -138,3 +138,21 @@ fn regions_keep_their_parts_of_the_state() {
     let inputs = random_inputs(&whole, 0);
     assert_eq!(evaluate(&regions, &inputs).unwrap(), evaluate(&whole, &inputs).unwrap());
 }
+
+#[test]
+fn shared_state_is_not_taken_for_the_loss_whose_buffer_it_has() {
+    let text = r#"func.func @main(%s: tensor<f32> {tf.aliasing_output = 0 : i32} loc("state.scale"), %x: tensor<f32>)
+        -> (tensor<f32> {jax.result_info = "result[0]"}, tensor<f32> {jax.result_info = "result[1].scale"}) {
+      %loss = stablehlo.negate %s : tensor<f32>
+      %next = stablehlo.add %s, %s : tensor<f32>
+      return %loss, %next : tensor<f32>, tensor<f32>
+    }"#;
+    let options = Options { replicas: Some(2), shared: vec!["0".into()], ..Options::default() };
+    let floats = |shape: &[usize]| Tensor::from_floats(Type::new(shape, ElementType::F32), std::iter::repeat(1.0));
+    let run = RunOptions { steps: 3.try_into().ok(), ..RunOptions::default() };
+    let inputs = Inputs::Tensors(vec![floats(&[]), floats(&[2])]);
+    let outputs = shardwright::run(&Program::new("test", text), inputs, &run, &options).unwrap().outputs;
+    assert_eq!(outputs.iter().map(Tensor::to_floats).collect::<Vec<_>>(), [vec![-4.0, -4.0], vec![8.0]]);
+    let unclear = check_stdin("plan - --replicas 2 --shared 0", text.replace("state.scale", "s"));
+    assert!(unclear.contains("--shared cannot tell which tensor<f32> result"), "{unclear}");
+}

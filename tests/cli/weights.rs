@@ -5,6 +5,7 @@ use std::path::Path;
 
 use insta::assert_snapshot;
 use safetensors::SafeTensors;
+use serde_json::Map;
 use shardwright::graph::eval::{Tensor, Tolerance, compare};
 use shardwright::graph::{ElementType, Type};
 use shardwright::write_arrays;
@@ -28,7 +29,7 @@ fn check(options: &str, tokens: Tensor, element: ElementType) -> Result<Tensor, 
     let folder = tempfile::tempdir().unwrap();
     let [inputs, output] = ["in.npz", "out.safetensors"].map(|name| folder.path().join(name));
     write_arrays(&inputs, &[("tokens".into(), tokens)]).unwrap();
-    let mut run = command(&format!("run {RECORDED}/gpt2/config.json {options}").replace('@', RECORDED));
+    let mut run = command(&format!("run {RECORDED}/gpt2 {options}").replace('@', RECORDED));
     let said = transcript(run.arg("--inputs").arg(inputs).arg("-o").arg(&output));
     if output.exists() { Ok(tensor(&output, "out0", element)) } else { Err(said.replace(RECORDED, "@")) }
 }
@@ -69,4 +70,23 @@ fn a_checkpoint_never_runs_with_dropped_tokens() {
     let tokens = recorded("tokens", ElementType::I32);
     let error = check("--weights @/gpt2 --step prefill --parallel ep=2", tokens, ElementType::F32).unwrap_err();
     assert!(error.contains("--weights applies only to steps that drop no token"), "{error}");
+}
+
+#[test]
+fn what_the_graph_leaves_out_is_an_error_where_it_changes_numbers() {
+    let folder = tempfile::tempdir().unwrap();
+    let config = fs::read_to_string(programs().join(RECORDED).join("llama/config.json")).unwrap();
+    let dynamic = r#"{"rope_scaling": {"rope_type": "dynamic", "factor": 2}, "max_position_embeddings": 4}"#;
+    for (keys, allowed, refused) in [
+        (r#"{"attention_dropout": 0.1}"#, "run . --seq 4 --step forward", "run . --seq 4"),
+        (dynamic, "run . --seq 4 --step forward", "run . --seq 8 --step forward"),
+        (r#"{"auto_map": {"AutoModel": "own.Model"}}"#, "plan . --seq 4", "run . --seq 4 --step forward"),
+    ] {
+        let [mut config, keys] = [&*config, keys].map(|text| serde_json::from_str::<Map<_, _>>(text).unwrap());
+        config.extend(keys);
+        fs::write(folder.path().join("config.json"), serde_json::to_string(&config).unwrap()).unwrap();
+        let [allowed, refused] = [allowed, refused].map(|line| transcript(command(line).current_dir(&folder)));
+        assert!(allowed.starts_with("status 0") && allowed.contains("warning: "), "{allowed}");
+        assert!(refused.starts_with("status 2") && refused.contains("would not be this model's"), "{refused}");
+    }
 }

@@ -173,5 +173,17 @@ fn a_collective_takes_multiprocessors_from_the_product_beside_it() {
     let product = b.dot(dot, matrix, matrix, ElementType::BF16);
     let module = Module::new(mesh, Function::new("main", b.finish(&[gathered, product])));
     let split = time(&on_each_device(&module), &Cluster::parse("h100:8", None).unwrap()).unwrap().split;
-    check(split.memory_stalls / split.matrix, 0.2..0.25);
+    let alone = program(["8192x8192"; 3], "%r = stablehlo.dot %a, %b : (A, B) -> R");
+    check((split.matrix + split.vector + split.memory_stalls) / alone, 1.2..1.25);
+}
+
+#[test]
+fn the_matrix_unit_counts_while_memory_bounds_a_product() {
+    let (mut b, cluster) = (Builder::new(), Cluster::parse("h100", None).unwrap());
+    let [lhs, rhs] = [[8192, 8192], [8192, 128]].map(|shape| b.parameter(Type::new(&shape, ElementType::BF16)));
+    let product = b.dot(Dot { contracting: [[1].into(), [0].into()], ..Dot::default() }, lhs, rhs, ElementType::BF16);
+    let module = Module::new(Mesh::default(), Function::new("main", b.finish(&[product])));
+    let report = time(&on_each_device(&module), &cluster).unwrap();
+    check(report.split.matrix / cluster.matmul_seconds(2.0 * 8192.0 * 8192.0 * 128.0, ElementType::BF16), 0.999..1.001);
+    check(report.split.memory_stalls / report.step_seconds, 0.5..0.8);
 }

@@ -72,7 +72,11 @@ pub(crate) struct Library<'a> {
 
 /// A kernel of one instruction.
 fn stated(op: &Op, arguments: Vec<Type>, unit: Unit, cycles: u64) -> Kernel {
-    Kernel { arguments, body: vec![Operation::Stated { op: op.clone(), unit, cycles }.into()], ..Kernel::default() }
+    Kernel {
+        arguments,
+        body: vec![Operation::Stated { op: op.clone(), unit, cycles, latency: 0 }.into()],
+        ..Kernel::default()
+    }
 }
 
 /// The ops of `group` by themselves, from its inputs to its outputs.
@@ -165,9 +169,12 @@ impl<'a> Library<'a> {
         let scratch = computation.as_ref().map(|it| self.target.scratch(it)).filter(|&bytes| bytes > 0);
         arguments.extend(scratch.map(|bytes| Type::new(&[bytes as usize], ElementType::UI8)));
         if group.kind != GroupKind::Transfer {
-            let kernel = match modelled.or_else(|| self.target.cost(region, group)) {
-                Some((seconds, unit)) => stated(op, arguments, unit, self.machine.cycles(seconds)),
-                None => self.roofline(op, arguments, work),
+            let kernel = if let Some((seconds, unit)) = modelled {
+                stated(op, arguments, unit, self.machine.cycles(seconds))
+            } else if let Some(cost) = self.target.cost(region, group) {
+                self.shared_out(op, arguments, work, cost)
+            } else {
+                self.roofline(op, arguments, work)
             };
             return self.intern(Kernel { computation, ..kernel });
         }
@@ -238,7 +245,7 @@ impl<'a> Library<'a> {
         Some((seconds, if group.work.matrix_operands.is_some() { Unit::Matrix } else { Unit::Vector }))
     }
 
-    /// One instruction that takes as long as the closed form says, on the unit that bounds it.
+    /// A kernel that takes as long as the closed form says.
     fn roofline(&self, op: &Op, arguments: Vec<Type>, work: &Work) -> Kernel {
         let seconds = self.cluster.roofline_seconds(work);
         let moving = Work { bytes_read: work.bytes_read, bytes_written: work.bytes_written, ..Work::default() };
@@ -247,7 +254,23 @@ impl<'a> Library<'a> {
             Some(_) => Unit::Matrix,
             None => Unit::Vector,
         };
-        stated(op, arguments, unit, self.machine.cycles(seconds))
+        self.shared_out(op, arguments, work, (seconds, unit))
+    }
+
+    /// A kernel of `seconds`. On a GPU each unit works for as long as its part of `work` needs, as in a TPU's tiled
+    /// kernels. Elsewhere, or if `work` does not tell the parts, the `unit` that bounds the kernel works throughout.
+    fn shared_out(&self, op: &Op, arguments: Vec<Type>, work: &Work, (seconds, unit): (f64, Unit)) -> Kernel {
+        let all = self.machine.cycles(seconds);
+        let is_thin_product = unit == Unit::Vector && work.matrix_operands.is_some();
+        if self.cluster.chip().kind != ChipKind::Gpu || work.stated_seconds.is_some() || is_thin_product {
+            return stated(op, arguments, unit, all);
+        }
+        let part = |(unit, seconds): (Unit, f64)| {
+            let cycles = self.machine.cycles(seconds).min(all);
+            Operation::Stated { op: op.clone(), unit, cycles, latency: all - cycles }.into()
+        };
+        let parts = [Unit::Matrix, Unit::Vector, Unit::Dma].into_iter().zip(self.cluster.unit_seconds(work));
+        Kernel { arguments, body: parts.map(part).collect(), ..Kernel::default() }
     }
 
     /// The one computation with the ops of `region`. A program that is only timed needs none.

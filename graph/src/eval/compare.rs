@@ -24,6 +24,8 @@ pub enum Mismatch {
     Type { got: Type, expected: Type },
     #[error("element {index:?} is {got}, not {expected} ({wrong} of {total} differ)")]
     Element { index: Box<[usize]>, got: Box<str>, expected: Box<str>, wrong: usize, total: usize },
+    #[error("element {index:?} is less than {ulps} steps from the expected one")]
+    TooClose { index: Box<[usize]>, ulps: u64 },
 }
 
 impl Tolerance {
@@ -52,20 +54,38 @@ pub fn compare(got: &Tensor, expected: &Tensor, tolerance: Tolerance) -> Result<
     if got.ty() != ty {
         return Err(Mismatch::Type { got: got.ty(), expected: ty });
     }
-    let format = ty.element().real().float_format();
-    let close = |a: Bits, b: Bits| {
-        let (a, b) = (codec.complex(a), codec.complex(b));
-        let allows = |a, b| format.is_some_and(|format| tolerance.allows(format, a, b));
-        allows(a.re, b.re) && (codec.kind != ElementKind::Complex || allows(a.im, b.im))
-    };
-    let mut wrong = got.bits().zip(expected.bits()).enumerate().filter(|&(_, (a, b))| a != b && !close(a, b));
+    let is_close = closeness(expected, tolerance);
+    let mut wrong = got.bits().zip(expected.bits()).enumerate().filter(|&(_, (a, b))| !is_close(a, b));
     let Some((first, (got, expected))) = wrong.next() else { return Ok(()) };
-    let coordinate = |dim: usize| first / ty.shape()[dim + 1..].iter().product::<usize>() % ty.shape()[dim];
     Err(Mismatch::Element {
-        index: (0..ty.rank()).map(coordinate).collect(),
+        index: coordinates(ty, first),
         got: codec.describe(got).into(),
         expected: codec.describe(expected).into(),
         wrong: 1 + wrong.count(),
         total: ty.elements(),
     })
+}
+
+/// Describes the first element of `got` that is less than `ulps` steps from that of `expected`, which has its type.
+pub(super) fn keep_apart(got: &Tensor, expected: &Tensor, ulps: u64) -> Result<(), Mismatch> {
+    let Some(fewer) = ulps.checked_sub(1) else { return Ok(()) };
+    let is_close = closeness(expected, Tolerance { ulps: fewer, ..Tolerance::EXACT });
+    let first = got.bits().zip(expected.bits()).position(|(a, b)| is_close(a, b));
+    first.map_or(Ok(()), |first| Err(Mismatch::TooClose { index: coordinates(got.ty(), first), ulps }))
+}
+
+/// Whether an element is within `tolerance` of one of `expected`.
+fn closeness(expected: &Tensor, tolerance: Tolerance) -> impl Fn(Bits, Bits) -> bool + use<> {
+    let (codec, format) = (expected.codec(), expected.element().real().float_format());
+    move |a, b| {
+        let allows = |a, b| format.is_some_and(|format| tolerance.allows(format, a, b));
+        a == b || {
+            let (a, b) = (codec.complex(a), codec.complex(b));
+            allows(a.re, b.re) && (codec.kind != ElementKind::Complex || allows(a.im, b.im))
+        }
+    }
+}
+
+fn coordinates(ty: Type, element: usize) -> Box<[usize]> {
+    (0..ty.rank()).map(|dim| element / ty.shape()[dim + 1..].iter().product::<usize>() % ty.shape()[dim]).collect()
 }

@@ -1,5 +1,6 @@
 //! The custom calls whose meaning we know: the assertions of StableHLO's tests, and some that JAX emits.
 
+use super::compare::keep_apart;
 use super::ops::Site;
 use super::settings::{malformed, number};
 use super::{EvalError, Tensor, Tolerance, compare, linalg, random, sort};
@@ -9,7 +10,9 @@ pub fn call(site: &Site<'_>, operands: Vec<Tensor>) -> Result<Vec<Tensor>, EvalE
     let name = site.op.name();
     let results = match (name, operands.as_slice(), site.types) {
         (_, [got, expected], _) if let Some(tolerance) = assertion(site) => {
-            compare(got, expected, tolerance).map_err(|mismatch| EvalError::AssertionFailed { name, mismatch })?;
+            let least = number(site, "min_ulp_difference").unwrap_or(0.0) as u64;
+            let outcome = compare(got, expected, tolerance).and_then(|()| keep_apart(got, expected, least));
+            outcome.map_err(|mismatch| EvalError::AssertionFailed { name, mismatch })?;
             site.types.iter().map(|&ty| Tensor::from_integers(ty, std::iter::repeat(1))).collect()
         }
         ("LayoutConstraint" | "MoveToHost" | "MoveToDevice" | "Pin" | "Unpin", ..) => operands,

@@ -20,6 +20,11 @@ pub struct Matrices {
 }
 
 pub fn dot(backend: &dyn Backend, dot: &Dot, lhs: &Tensor, rhs: &Tensor, ty: Type) -> Result<Tensor, EvalError> {
+    let round = |side: usize, operand: &Tensor| {
+        let mut steps = dot.rounding(side, operand.ty()).into_iter();
+        steps.try_fold(operand.clone(), |operand, (op, ty)| elementwise::apply(&op, &[operand], ty))
+    };
+    let (lhs, rhs) = (&round(0, lhs)?, &round(1, rhs)?);
     let groups = |side: usize, operand: &Tensor| {
         let whole = View::whole(operand.shape());
         let [batch, summed] = [dot.batch, dot.contracting].map(|dims| whole.select(dims[side].iter().copied()));

@@ -3,7 +3,10 @@
 use serde::{Deserialize, Serialize};
 use strum::{EnumString, IntoStaticStr};
 
-use crate::{Dims, Load, Name, Shape, Window};
+use crate::{Dims, ElementType, Load, Name, Op, Shape, Type, Window};
+
+/// TensorFloat-32, which is a precision and no element type.
+const TF32: Op = Op::ReducePrecision { exponent_bits: 8, mantissa_bits: 10 };
 
 /// How exactly an accelerator should multiply an operand.
 #[derive(
@@ -95,6 +98,37 @@ pub struct TriangularSolve {
 }
 
 impl Dot {
+    /// The elementwise ops, with their types, that round an operand as the algorithm asks. One that splits operands into
+    /// components or passes only approaches the full precision, and gets that.
+    pub fn rounding(&self, side: usize, operand: Type) -> Vec<(Op, Type)> {
+        let counts = ["lhs_component_count", "rhs_component_count", "num_primitive_operations"];
+        let is_split = || counts.iter().any(|key| self.algorithm_field(key).is_some_and(|count| count != "1"));
+        let own = operand.element().float_format().filter(|_| operand.quantization().is_none());
+        let (Some(name), Some(own)) = (self.precision_type(side).filter(|_| !is_split()), own) else {
+            return Vec::new();
+        };
+        let loses = |element: &ElementType| {
+            element
+                .float_format()
+                .is_some_and(|to| to.mantissa_bits < own.mantissa_bits || to.exponent_bits < own.exponent_bits)
+        };
+        match name.parse().ok().filter(loses) {
+            Some(element) => vec![(Op::Convert, operand.with_element(element)), (Op::Convert, operand)],
+            None if name == "tf32" && operand.element().bits() >= 32 => vec![(TF32, operand)],
+            None => Vec::new(),
+        }
+    }
+
+    /// The name of the type that the algorithm rounds an operand to.
+    pub(crate) fn precision_type(&self, side: usize) -> Option<&'static str> {
+        self.algorithm_field(["lhs_precision_type", "rhs_precision_type"][side])
+    }
+
+    fn algorithm_field(&self, key: &str) -> Option<&'static str> {
+        let mut fields = self.algorithm?.as_str().split(',').filter_map(|field| field.split_once('='));
+        fields.find(|(name, _)| name.trim() == key).map(|(_, value)| value.trim())
+    }
+
     /// The dimensions of operand `side`, of `rank`, that are neither batched nor summed.
     pub fn free_dims(&self, side: usize, rank: usize) -> impl Iterator<Item = usize> + use<> {
         let (batch, contracting) = (self.batch[side], self.contracting[side]);

@@ -5,6 +5,7 @@ use std::mem;
 use super::attributes::Dictionary;
 use super::text::{Id, Quoted, Symbol, Typed, put};
 use super::{Printer, TypedList};
+use crate::module::MEMORY_KIND;
 use crate::*;
 
 /// A generous guess at the length of an op's line. Reserved memory costs nothing until it is written.
@@ -117,8 +118,8 @@ impl Printer<'_> {
 
     fn port(&mut self, mut dictionary: Dictionary, port: &Port, ty: Type) {
         if port.placement.memory != MemorySpace::Device {
-            self.key(&mut dictionary, "mhlo.memory_kind");
-            put!(self, port.placement.memory);
+            self.key(&mut dictionary, MEMORY_KIND);
+            put!(self, "\"", port.memory_kind(), "\"");
         }
         if port.sharding.is_some() || port.placement.devices != DeviceSet::ALL {
             self.key(&mut dictionary, "sdy.sharding");

@@ -13,6 +13,7 @@ use super::error::{Parsed, ReadError, check_count, unsupported};
 use super::scope::Argument;
 use super::syntax::{Body, check_type};
 use super::types::{Nested, NestedList, flatten};
+use crate::module::MEMORY_KIND;
 use crate::{Attributes, Builder, Donation, Function, FunctionId, MemorySpace, Name, Op, Origin, Port, Region};
 use crate::{Type, ValueList};
 
@@ -255,7 +256,13 @@ impl<'a> Reader<'a> {
         if let Some(result) = attributes.optional("tf.aliasing_output", Cursor::size)? {
             port.donation = Donation::Aliased(result);
         }
-        port.placement.memory = attributes.optional("mhlo.memory_kind", memory_space)?.unwrap_or_default();
+        if let Some(mut kind) = attributes.peek(MEMORY_KIND) {
+            port.placement.memory = memory_space(&mut { kind })?;
+            // This one says more than the placement does, so it stays an attribute.
+            if kind.string()? != "unpinned_host" {
+                attributes.take(MEMORY_KIND);
+            }
+        }
         port.attributes = attributes.finish()?;
         Ok(port)
     }

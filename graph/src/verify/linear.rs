@@ -2,7 +2,7 @@
 
 use super::reduction::window_count;
 use super::site::{Check, Given, Kinds, Site, count, dimensions, require};
-use crate::{Convolution, Dims, Dot, FftKind, RaggedDot, Shape, TriangularSolve};
+use crate::{Convolution, Dims, Dot, ElementType, FftKind, RaggedDot, Shape, TriangularSolve};
 
 pub(super) fn dot(site: Site, dot: &Dot) -> Check {
     let ([lhs, rhs], result) = site.plain()?;
@@ -10,6 +10,9 @@ pub(super) fn dot(site: Site, dot: &Dot) -> Check {
     product_elements(lhs, rhs, result)?;
     let is_clear = dot.algorithm.is_none() || dot.precision == Dot::default().precision;
     require(is_clear, "it cannot have both an algorithm and a precision")?;
+    let is_float = |name: &str| name == "tf32" || name.parse().is_ok_and(ElementType::is_float);
+    let is_known = dot.algorithm.is_none() || (0..2).all(|side| dot.precision_type(side).is_some_and(is_float));
+    require(is_known, "its algorithm must give each operand a float type as its precision")?;
     result.has_shape(&dot.result_shape(lhs.shape(), rhs.shape()))
 }
 

@@ -5,10 +5,10 @@ use serde_json::Value;
 use super::Family::{self, *};
 use super::keys::{Index, Keys, Setting, depth};
 use super::rope::Rotations;
-use super::{Result, experts};
+use super::{Note, Result, experts};
 use crate::{Activation, Architecture, Attention, AttentionKind, Latent, Layer, Mlp, Naming, Norm, NormKind};
 
-pub fn read(family: Family, keys: &mut Keys, notes: &mut Vec<String>) -> Result<Architecture> {
+pub fn read(family: Family, keys: &mut Keys, notes: &mut Vec<Note>) -> Result<Architecture> {
     let gemma = matches!(family, Gemma2 | Gemma3Text);
     keys.only("use_bidirectional_attention", false)?;
     keys.only("is_causal", true)?;

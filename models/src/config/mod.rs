@@ -19,14 +19,15 @@ use strum::VariantNames;
 use crate::Architecture;
 pub use builtin::{BUILTINS, Builtin};
 use keys::Keys;
+pub use notes::Note;
 
 /// A model, and what its `config.json` says that the graph leaves out.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Config {
     /// What the model computes.
     pub architecture: Architecture,
-    /// Warnings for the user, one sentence each.
-    pub notes: Vec<String>,
+    /// What it leaves out.
+    pub notes: Vec<Note>,
 }
 
 /// Why a `config.json` or a name gives no model.
@@ -101,7 +102,7 @@ enum Family {
 }
 
 /// The text model within Gemma 3's multimodal wrapper.
-fn language_model(keys: &mut Keys, notes: &mut Vec<String>) -> Result<Architecture> {
+fn language_model(keys: &mut Keys, notes: &mut Vec<Note>) -> Result<Architecture> {
     let mut text = keys.object("text_config")?.ok_or_else(|| keys.missing("text_config"))?;
     text.only("model_type", "gemma3_text")?;
     let mut architecture = decoder::read(Family::Gemma3Text, &mut text, notes)?;

@@ -1,9 +1,12 @@
-//! What to tell the user about the keys that no family's reader took.
+//! What a `config.json` says that the graph leaves out, and which results that changes.
+
+use std::fmt;
 
 use serde_json::Value;
 use wildmatch::WildMatch;
 
 use super::keys::Keys;
+use crate::Step;
 
 /// Keys about tokenizing, initializing, generating or saving, and others that leave the graph as it is.
 const INERT: &str = "_* *_token_id *_token_index *_version *.js_config dtype torch_dtype use_cache cache_implementation \
@@ -12,18 +15,54 @@ const INERT: &str = "_* *_token_id *_token_index *_version *.js_config dtype tor
     is_llama_config sliding_window_size router_aux_loss_coef aux_loss_alpha seq_aux max_length temperature top_k top_p";
 
 /// Parts of a model that we leave out, after the keys that switch them on.
-const LEFT_OUT: [(&str, &str); 7] = [
-    ("*_dropout *_pdrop", "dropout is left out"),
-    ("router_jitter_noise", "the router's noise is left out"),
-    ("output_router_logits", "the load-balancing loss is left out"),
-    ("num_nextn_predict_layers num_mtp_layers", "multi-token prediction is left out"),
-    ("vision_config", "the vision tower is left out"),
-    ("quantization_config", "quantization is left out: weights have the step's element type"),
-    ("auto_map", "the model's own code is not read: the graph is that of its `model_type`"),
+const LEFT_OUT: [(&str, &str, Changes); 8] = [
+    ("*_dropout *_pdrop", "dropout is left out", Changes::Training),
+    ("router_jitter_noise", "the router's noise is left out", Changes::Training),
+    ("output_router_logits", "the load-balancing loss is left out", Changes::Training),
+    ("num_nextn_predict_layers num_mtp_layers", "multi-token prediction is left out", Changes::Training),
+    ("vision_config", "the vision tower is left out", Changes::Nothing),
+    ("quantization_config", "quantization is left out: weights have the step's element type", Changes::All),
+    ("auto_map", "the model's own code is not read: the graph is that of its `model_type`", Changes::All),
+    ("architectures", "the model is built with a language-model head", Changes::All),
 ];
 
+/// Something that a `config.json` says and the graph leaves out. It displays as one sentence.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Note {
+    pub(super) text: String,
+    pub(super) changes: Changes,
+}
+
+/// The steps whose results differ from those of `transformers`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Changes {
+    Nothing,
+    Training,
+    /// Those with more positions than this.
+    Beyond(usize),
+    All,
+}
+
+impl Note {
+    /// Whether `step`, on sequences of `seq` tokens, gives other numbers than the model that is described.
+    pub fn changes(&self, step: Step, seq: usize) -> bool {
+        match self.changes {
+            Changes::Nothing => false,
+            Changes::Training => step == Step::Train,
+            Changes::Beyond(positions) => seq > positions,
+            Changes::All => true,
+        }
+    }
+}
+
+impl fmt::Display for Note {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.text)
+    }
+}
+
 /// One note for each part that is left out, and one for the keys that mean nothing to this family.
-pub fn on_leftovers(model_type: &str, keys: &Keys) -> Vec<String> {
+pub fn on_leftovers(model_type: &str, keys: &Keys) -> Vec<Note> {
     let mut left = keys.leftovers();
     left.retain(|(path, value)| is_on(value) && !matches(INERT, path) && !is_language_model(path, value));
     let mut take = |patterns: &str| {
@@ -31,10 +70,10 @@ pub fn on_leftovers(model_type: &str, keys: &Keys) -> Vec<String> {
         let quoted: Vec<String> = paths.map(|(path, _)| format!("`{}`", path.escape_debug())).collect();
         (!quoted.is_empty()).then(|| quoted.join(", "))
     };
-    let head = ("architectures", "the model is built with a language-model head");
-    let parts = LEFT_OUT.into_iter().chain([head]);
-    let mut notes: Vec<String> = parts.filter_map(|(keys, note)| Some(format!("{note} ({})", take(keys)?))).collect();
-    notes.extend(take("*").map(|keys| format!("ignoring {keys}, which this {model_type} model does not use")));
+    let part = |(keys, text, changes)| Some(Note { text: format!("{text} ({})", take(keys)?), changes });
+    let mut notes: Vec<Note> = LEFT_OUT.into_iter().filter_map(part).collect();
+    let ignored = take("*").map(|keys| format!("ignoring {keys}, which this {model_type} model does not use"));
+    notes.extend(ignored.map(|text| Note { text, changes: Changes::Nothing }));
     notes
 }
 

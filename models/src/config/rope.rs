@@ -3,6 +3,7 @@
 use serde_json::Value;
 
 use super::keys::{Keys, Setting};
+use super::notes::{Changes, Note};
 use super::{Family, Result};
 use crate::{Rope, RopeScaling};
 
@@ -20,7 +21,7 @@ impl Rotations {
         family: Family,
         keys: &mut Keys,
         (width_key, width): (&str, usize),
-        notes: &mut Vec<String>,
+        notes: &mut Vec<Note>,
     ) -> Result<Self> {
         let (base, context) = match family {
             Family::Llama => (1e4, 2048),
@@ -75,7 +76,7 @@ impl Rotations {
 /// The settings so far, which an object of parameters overrides.
 struct Reader<'a> {
     family: Family,
-    notes: &'a mut Vec<String>,
+    notes: &'a mut Vec<Note>,
     rope: Rope,
     fraction: f64,
     context: usize,
@@ -98,10 +99,11 @@ impl Reader<'_> {
             "yarn" => self.yarn(&mut keys)?,
             "dynamic" => {
                 keys.skip("factor");
-                self.notes.push(format!(
+                let text = format!(
                     "dynamic rope scaling is left out, which changes results beyond {} positions",
                     self.context
-                ));
+                );
+                self.notes.push(Note { text, changes: Changes::Beyond(self.context) });
                 RopeScaling::None
             }
             other => {

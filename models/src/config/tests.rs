@@ -3,13 +3,17 @@ use serde_json::{Value, json};
 
 use super::*;
 
+fn said(config: &Config) -> String {
+    config.notes.iter().map(Note::to_string).collect::<Vec<_>>().join("\n")
+}
+
 /// The notes or the error for a built-in model's config with some keys changed. `"absent"` removes a key.
 fn check(name: &str, changes: Value) -> String {
     let mut config: Value = serde_json::from_str(Builtin::named(name).unwrap().json).unwrap();
     let keys = config.as_object_mut().unwrap();
     keys.extend(changes.as_object().unwrap().clone());
     keys.retain(|_, value| value != "absent");
-    Config::parse(&config.to_string()).map_or_else(|error| format!("error: {error}"), |config| config.notes.join("\n"))
+    Config::parse(&config.to_string()).map_or_else(|error| format!("error: {error}"), |config| said(&config))
 }
 
 #[test]
@@ -125,5 +129,5 @@ fn the_multimodal_wrapper_gives_its_text_model() {
     });
     let config = Config::parse(&wrapper.to_string()).unwrap();
     assert_eq!(config.architecture, Config::builtin("gemma3-12b").unwrap().architecture);
-    assert_eq!(config.notes, ["the vision tower is left out (`vision_config`)"]);
+    assert_eq!(said(&config), "the vision tower is left out (`vision_config`)");
 }

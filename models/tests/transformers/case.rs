@@ -80,7 +80,7 @@ pub fn assert_close(got: &Tensor, expected: &Tensor, what: &str) {
 
 fn config(path: &Path) -> Architecture {
     let config = Config::parse(&fs::read_to_string(path).unwrap()).unwrap();
-    assert!(config.notes.iter().all(|note| note.contains("left out")), "{:?}", config.notes);
+    assert!(config.notes.iter().all(|note| note.to_string().contains("left out")), "{:?}", config.notes);
     config.architecture
 }
 

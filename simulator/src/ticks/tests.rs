@@ -123,7 +123,7 @@ fn work() -> impl Strategy<Value = (Unit, Instruction)> {
                 output: tile(&[4 * m, 1], element),
                 restart: Affine::default(),
             },
-            _ => Operation::Stated { op: Op::Map, unit: UNITS[k % 3], cycles: 5 * m as u64 },
+            _ => Operation::Stated { op: Op::Map, unit: UNITS[k % 3], cycles: 5 * m as u64, latency: 0 },
         };
         (Kernel::default().unit_of(&operation), operation.into())
     })

@@ -45,11 +45,12 @@ fn a_mismatch_names_the_first_wrong_element() {
 #[test]
 fn assertions_hold_just_within_their_tolerance() {
     let holds = |name: &str, value: &str| {
+        let (name, settings) = name.split_once(' ').unwrap_or((name, ""));
         let text = format!(
             "func.func @main() {{
               %a = stablehlo.constant dense<2.0> : tensor<f32>
               %b = stablehlo.constant dense<{value}> : tensor<f32>
-              stablehlo.custom_call @check.{name}(%a, %b) : (tensor<f32>, tensor<f32>) -> ()
+              stablehlo.custom_call @check.{name}(%a, %b) {settings} : (tensor<f32>, tensor<f32>) -> ()
               return
             }}"
         );
@@ -62,6 +63,7 @@ fn assertions_hold_just_within_their_tolerance() {
     for (name, within, outside) in [
         ("expect_eq", "2.0", "2.0000002"),
         ("expect_close", "2.0000007", "2.000001"),
+        ("expect_close {min_ulp_difference = 2 : ui64}", "2.0000005", "2.0000002"),
         ("expect_almost_eq", "2.0009", "2.0011"),
         ("eq", "2.00009", "2.00011"),
     ] {

@@ -65,7 +65,8 @@ impl<'a> Reader<'a> {
 
     pub(super) fn collective_permute(&mut self, d: &mut Draft<'a>) -> Parsed<Op> {
         let ids = d.attributes.required("source_target_pairs", sizes)?;
-        let crosses_replicas = !has_channel(d)? && (self.meshes.replicas > 1 || *ids == [0, 0]);
+        let crosses_replicas =
+            !has_channel(d)? && (self.meshes.replicas > 1 || self.meshes.main.devices() > 1 || *ids == [0, 0]);
         let (pairs, []) = ids.as_chunks() else { return Err(invalid(d.at, "each source must have a target")) };
         let member = |id| match self.meshes.replicas {
             _ if crosses_replicas => self.meshes.replica(d.at, id),
@@ -94,9 +95,11 @@ impl<'a> Reader<'a> {
                 // No groups mean one of all, and all of the one replica is each device by itself.
                 return Ok(Groups::Axes(if kind == Ids::Replicas { Axes::NONE } else { self.meshes.main.all_axes() }));
             };
+            // The devices of a mesh are partitions, and do not stand in for replicas that are not there.
+            let are_replicas = matches!(kind, Ids::Replicas | Ids::WholeReplicas) && self.meshes.main.devices() > 1;
+            let member = |id: usize| self.member(at, if are_replicas { self.meshes.replica(at, id)? } else { id });
             // Short groups are padded with -1.
-            let group =
-                |row: &[i64]| row.iter().filter(|&&id| id != -1).map(|&id| self.member(at, id as usize)).collect();
+            let group = |row: &[i64]| row.iter().filter(|&&id| id != -1).map(|&id| member(id as usize)).collect();
             let listed = ids.chunks(width).map(group).collect::<Parsed<Vec<_>>>()?;
             return Ok(Groups::from_lists(&listed, self.meshes.main.devices()));
         }

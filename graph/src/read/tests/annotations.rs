@@ -21,15 +21,21 @@ fn sharding(text: &str) -> Sharding {
 }
 
 /// The collective that `op` on one `tensor<f32>` reads as.
-#[track_caller]
-fn collective(mesh: &str, op: &str, attributes: &str) -> Collective {
-    let text = format!(
+const CHANNEL: &str = "channel_handle = #stablehlo.channel_handle<handle = 1, type = 1>";
+
+fn with_collective(mesh: &str, op: &str, attributes: &str) -> String {
+    format!(
         r#"sdy.mesh @mesh = <{mesh}>
         func.func @main(%x: tensor<f32>) {{
           %0 = "stablehlo.{op}"(%x) <{{{attributes}}}> : (tensor<f32>) -> tensor<f32>
           return
         }}"#
-    );
+    )
+}
+
+#[track_caller]
+fn collective(mesh: &str, op: &str, attributes: &str) -> Collective {
+    let text = with_collective(mesh, op, attributes);
     let Op::Collective(collective) = nodes(&read(&text).unwrap())[0].op else { panic!("{op} is a collective") };
     *collective
 }
@@ -70,7 +76,7 @@ fn a_partition_count_makes_a_mesh() {
 
 #[test]
 fn device_ids_become_positions() {
-    let groups = "replica_groups = dense<[[3, 1], [2, 0]]> : tensor<2x2xi64>";
+    let groups = &format!("replica_groups = dense<[[3, 1], [2, 0]]> : tensor<2x2xi64>, {CHANNEL}");
     let mesh = r#"["x"=2, "y"=2], device_ids=[3, 2, 1, 0]"#;
     assert_eq!(collective(mesh, "collective_broadcast", groups).groups, Groups::Axes(axes(2, 2)));
     let named = r#"replica_groups = #stablehlo.replica_group_mesh_axes<mesh = @mesh,
@@ -80,8 +86,9 @@ fn device_ids_become_positions() {
 
 #[test]
 fn permutes_keep_only_the_axes_that_matter() {
-    let permute =
-        |pairs| collective(r#"["x"=2, "y"=3]"#, "collective_permute", &format!("source_target_pairs = {pairs}"));
+    let permute = |pairs| {
+        collective(r#"["x"=2, "y"=3]"#, "collective_permute", &format!("source_target_pairs = {pairs}, {CHANNEL}"))
+    };
     let expected =
         |pairs: &[_], axes| Collective { kind: CollectiveKind::Permute(pairs.into()), groups: Groups::Axes(axes) };
     assert_eq!(
@@ -155,6 +162,18 @@ fn without_a_channel_the_one_replica_exchanges_nothing() {
     let (no_groups, alone) = ("replica_groups = dense<> : tensor<0x0xi64>", Groups::Axes(Axes::NONE));
     assert_eq!(groups("collective_broadcast", no_groups), alone);
     assert_eq!(groups("collective_permute", "source_target_pairs = dense<0> : tensor<1x2xi64>"), alone);
-    let channel = "channel_handle = #stablehlo.channel_handle<handle = 1, type = 1>";
-    assert_eq!(groups("collective_broadcast", &format!("{no_groups}, {channel}")), Groups::Axes(axes(1, 4)));
+    assert_eq!(groups("collective_broadcast", &format!("{no_groups}, {CHANNEL}")), Groups::Axes(axes(1, 4)));
+}
+
+#[test]
+fn devices_do_not_stand_in_for_replicas() {
+    let groups = "replica_groups = dense<[[0, 1]]> : tensor<1x2xi64>";
+    for (op, attributes) in [
+        ("collective_broadcast", groups),
+        ("all_gather", &format!("{groups}, all_gather_dim = 0, {CHANNEL}")),
+        ("collective_permute", "source_target_pairs = dense<[[0, 1]]> : tensor<1x2xi64>"),
+    ] {
+        let error = read(&with_collective(r#"["x"=2]"#, op, attributes)).unwrap_err().to_string();
+        assert!(error.contains("there is no replica 1 among 1"), "{op}: {error}");
+    }
 }
