@@ -36,6 +36,7 @@ impl<T: Internable> Intern<T> {
     }
 
     /// The value, for longer than this handle lives.
+    #[expect(clippy::should_implement_trait, reason = "the trait ties the result to the handle")]
     pub fn as_ref(self) -> &'static T {
         self.0
     }
