@@ -165,7 +165,7 @@ class Plan(Answer):
         ports, source = self._boundary["arguments"], self._source
         if source.in_tree is None:
             return tuple(map(convert, ports))
-        unused = {"axes": [], "memory_kind": None}
+        unused: dict[str, Any] = {"axes": [], "memory_kind": None}
         args, kwargs = source.in_tree.unflatten(convert(unused if at is None else ports[at]) for at in source.arguments)
         return (args, kwargs) if kwargs else args
 
