@@ -39,7 +39,7 @@ pub enum Backend {
     TpuSim,
     /// The exported program, compiled by XLA for the devices that JAX has
     Xla,
-    /// Generated kernels on NVIDIA GPUs
+    /// Generated kernels on NVIDIA GPUs. It has not been run on one
     Cuda,
 }
 

@@ -95,7 +95,7 @@ fn list_shows_one_topic() {
       reference  The plain meaning of each op, without rewriting or partitioning
       tpu-sim    The TPU instructions that `plan` times, on every device's simulated memory
       xla        The exported program, compiled by XLA for the devices that JAX has
-      cuda       Generated kernels on NVIDIA GPUs
+      cuda       Generated kernels on NVIDIA GPUs. It has not been run on one
     ");
 }
 
