@@ -69,7 +69,7 @@ pub fn assemble(site: &Site<'_>, result: usize, tiles: &[Tile], check_copies: bo
                 .map_err(|mismatch| EvalError::CopiesDiffer { result, devices, mismatch })?;
         }
     }
-    let (mut whole, mut covered) = (Tensor::zeros(ty), 0);
+    let (mut whole, mut covered) = (None, 0);
     for ((start, sizes), terms) in blocks {
         let unpadded = ty.with_shape(&sizes);
         let Some(layout) = terms.values().next().map(|tile| tile.layout) else { continue };
@@ -81,10 +81,14 @@ pub fn assemble(site: &Site<'_>, result: usize, tiles: &[Tile], check_copies: bo
         if unpadded == ty {
             return Ok(block);
         }
-        View::block(ty.shape(), &start, &sizes).write(&mut whole, &block);
+        View::block(ty.shape(), &start, &sizes).write(whole.get_or_insert_with(|| Tensor::zeros(ty)), &block);
         covered += unpadded.elements();
     }
-    if covered < ty.elements() { Err(EvalError::MissingTile(result)) } else { Ok(whole) }
+    if covered < ty.elements() {
+        Err(EvalError::MissingTile(result))
+    } else {
+        Ok(whole.unwrap_or_else(|| Tensor::zeros(ty)))
+    }
 }
 
 impl Tile {
