@@ -50,7 +50,8 @@ def cases(n: int) -> Iterator[Case]:
 def compare(binary: str, function: Callable[..., Any], shapes: list[Shape], dtype: Any) -> tuple[float, float]:
     """The median seconds of ours and of XLA's."""
     random = np.random.default_rng(0)
-    arguments = [jnp.asarray(0.1 * random.random(shape), dtype) for shape in shapes]
+    # As `run` draws its own.
+    arguments = [jnp.asarray(random.uniform(-1, 1, shape), dtype) for shape in shapes]
     lowered = jax.jit(function).lower(*arguments)
     compiled, times = lowered.compile(), []
     for _ in range(RUNS + 1):

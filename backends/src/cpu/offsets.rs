@@ -10,6 +10,8 @@ pub struct Offsets {
     pub table: Vec<isize>,
     /// The table is made of runs of this many adjacent elements.
     pub run: usize,
+    /// The distance between neighbours in the table, if it is always the same.
+    pub stride: Option<isize>,
 }
 
 impl Offsets {
@@ -24,7 +26,9 @@ impl Offsets {
             }
             table.truncate(inner * size);
         }
-        Self { table, run }
+        let stride = table.get(1).copied().unwrap_or(0);
+        let is_even = table.windows(2).all(|pair| pair[1] - pair[0] == stride);
+        Self { table, run, stride: is_even.then_some(stride) }
     }
 
     pub fn len(&self) -> usize {

@@ -59,7 +59,7 @@ impl Backend for Cpu {
         let mut scratch: Vec<_> = kernel.scratch.iter().map(|&ty| Tensor::zeros(ty)).collect();
         buffers.extend([&mut result].into_iter().chain(&mut scratch).map(Pointer::writing));
         // SAFETY: The buffers have the kernel's types, and the result lies over an operand only as the planner's do.
-        unsafe { kernel.run(&Context::alone(&buffers)) };
+        unsafe { kernel.run(&[Context::alone(&buffers)]) };
         Some(result)
     }
 
@@ -83,7 +83,7 @@ impl Backend for Cpu {
         let product = Product::new(wide, factors, 2, [lhs.shape[1] * columns, columns]);
         let buffers = [Pointer::reading(&operands[0]), Pointer::reading(&operands[1]), Pointer::writing(&mut sums)];
         // SAFETY: The matrices lie within their tensors, and the sums have an element for each row and column.
-        unsafe { product.run(&Context::alone(&buffers)) };
+        unsafe { product.run(&[Context::alone(&buffers)]) };
         Some(self.convert(sums, ty.element()))
     }
 }

@@ -38,6 +38,8 @@ pub struct Step<'a> {
 }
 
 type Buffers = SmallVec<[Pointer; 32]>;
+/// The position and the id of a device, and its buffers for a kernel.
+type Device = ((usize, usize), Buffers);
 
 /// The bytes of the space that `kernel` works in, up to each part and in all.
 pub fn scratch_offsets(kernel: &Compiled) -> impl Iterator<Item = usize> {
@@ -59,21 +61,44 @@ fn share_out(count: usize, elements: usize, job: impl Fn(usize, usize) + Sync) {
     (0..count).into_par_iter().for_each(|at| job(at, own));
 }
 
+/// The devices that run a kernel together, given its [`sharing`](Compiled::sharing).
+fn teams(devices: &mut [Device], sharing: Option<(usize, usize)>) -> SmallVec<[&[Device]; 8]> {
+    let Some((buffer, most)) = sharing else { return devices.chunks(1).collect() };
+    let shared = |(_, buffers): &Device| buffers[buffer].0;
+    devices.sort_by_key(shared);
+    let alike = devices.chunk_by(|a, b| shared(a) == shared(b));
+    alike.flat_map(|all| all.chunks(all.len().div_ceil(all.len().div_ceil(most)))).collect()
+}
+
 impl Step<'_> {
     fn launch(&mut self, launch: &Launch, running: &[usize]) -> Result<(), EvalError> {
         let (memory, places, addresses) = (&*self.memory, self.places, &launch.addresses);
         let types = &self.program.kernels[launch.kernel].arguments;
         match &self.code[launch.kernel.as_u32() as usize] {
             Code::Compiled(kernel) => {
-                share_out(running.len(), types.iter().map(|ty| ty.elements()).sum(), |at, threads| {
-                    let mut buffers: Buffers = addresses.iter().map(|&it| memory.pointer(running[at], it)).collect();
+                let buffers = |device: usize| {
+                    let mut buffers: Buffers = addresses.iter().map(|&it| memory.pointer(device, it)).collect();
                     if !kernel.scratch.is_empty() {
                         let Pointer(scratch) = buffers.pop().expect("scratch space is the last argument");
                         buffers.extend(scratch_offsets(kernel).map(|offset| Pointer(scratch.wrapping_add(offset))));
                     }
-                    let (position, id) = places[running[at]];
-                    // SAFETY: These are the buffers that the planner gave this kernel, and each device has its own.
-                    unsafe { kernel.run(&Context { position, id, threads, ..Context::alone(&buffers) }) };
+                    buffers
+                };
+                let mut devices: SmallVec<[_; 1]> = running.iter().map(|&it| (places[it], buffers(it))).collect();
+                let teams = teams(&mut devices, kernel.sharing());
+                let elements = types.iter().map(|ty| ty.elements()).sum::<usize>() * running.len() / teams.len().max(1);
+                share_out(teams.len(), elements, |at, threads| {
+                    let team = teams[at].iter();
+                    let team: SmallVec<[_; 8]> = team
+                        .map(|&((position, id), ref buffers)| Context {
+                            position,
+                            id,
+                            threads,
+                            ..Context::alone(buffers)
+                        })
+                        .collect();
+                    // SAFETY: These are the buffers that the planner gave this kernel, and each device writes to its own.
+                    unsafe { kernel.run(&team) };
                 });
             }
             Code::Collective(kernels, groups, _) if running.len() == places.len() => {
@@ -83,7 +108,7 @@ impl Step<'_> {
                         let buffers: Buffers =
                             all(addresses[operand]).chain(all(addresses[kernels.len() + operand])).collect();
                         // SAFETY: As above, and no device is in two groups. Only an all-reduce is planned in place.
-                        unsafe { kernel.run(&Context { threads, ..Context::alone(&buffers) }) };
+                        unsafe { kernel.run(&[Context { threads, ..Context::alone(&buffers) }]) };
                     });
                 }
             }

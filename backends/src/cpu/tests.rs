@@ -293,3 +293,84 @@ fn a_long_cumulative_sum_of_narrow_floats_does_not_stall() {
     assert_eq!(evaluate(&module, &ones).unwrap(), [Tensor::from_integers(ty, 1..)]);
     check(&module, &ones, Tolerance::EXACT);
 }
+
+#[test]
+fn long_rows_and_columns_are_reduced_exactly() {
+    let mut random = Rng::with_seed(5);
+    let elements = [ElementType::F32, ElementType::BF16, ElementType::F64, I32];
+    for (element, op) in
+        elements.into_iter().flat_map(|it| [BinaryOp::Add, BinaryOp::Maximum, BinaryOp::Minimum].map(|op| (it, op)))
+    {
+        // With and without a gap between the rows, and an op before the reduction.
+        for (length, gap, is_negated) in [(16, 0, false), (83, 3, false), (1100, 0, false), (1100, 3, true)] {
+            let (mut b, ty) = (Builder::new(), Type::new(&[5, length + gap], element));
+            let x = b.parameter(ty);
+            let x = b.slice_dim(x, 1, SliceDim { start: gap, stride: 1 }, length);
+            let x = if is_negated { b.unary(UnaryOp::Negate, x) } else { x };
+            let results = [0, 1].map(|dim| b.reduce(op, x, &[dim]));
+            let mut values: Vec<_> = (0..ty.elements()).map(|_| f64::from(random.i32(-9..9))).collect();
+            for (row, edge) in [f64::NAN, -f64::NAN, f64::INFINITY, f64::NEG_INFINITY].into_iter().enumerate() {
+                values[row * (length + gap) + gap + random.usize(..length)] = edge;
+            }
+            check(&module(Mesh::default(), b, &results), &[Tensor::from_floats(ty, values)], Tolerance::EXACT);
+        }
+    }
+}
+
+#[test]
+fn transposes_move_every_element() {
+    for element in [I8, ElementType::BF16, ElementType::F32, I64] {
+        for (shape, order) in [(&[45, 75][..], &[1, 0][..]), (&[24, 3, 17], &[2, 1, 0]), (&[2, 9, 8], &[0, 2, 1])] {
+            let (mut b, ty) = (Builder::new(), Type::new(shape, element));
+            let x = b.parameter(ty);
+            let result = b.transpose(x, order);
+            let input = Tensor::from_integers(ty, (0..).map(|at| at % 127));
+            check(&module(Mesh::default(), b, &[result]), &[input], Tolerance::EXACT);
+        }
+    }
+}
+
+#[test]
+fn products_are_exact_however_their_operands_lie() {
+    let mut random = Rng::with_seed(6);
+    for (element, sum) in [(ElementType::F32, ElementType::F32), (ElementType::BF16, ElementType::F32), (I8, I32)] {
+        for ([rows, depth, columns], turns) in
+            [[3, 36, 131], [17, 44, 21]].into_iter().flat_map(|it| (0..4).map(move |turns| (it, turns)))
+        {
+            let (mut b, contracting) = (Builder::new(), [turns % 2, turns / 2]);
+            let shape = |side: usize, free: usize| if contracting[side] == 0 { [depth, free] } else { [free, depth] };
+            let types = [shape(0, rows), shape(1, columns)].map(|shape| Type::new(&shape, element));
+            let [lhs, rhs] = types.map(|ty| b.parameter(ty));
+            let product =
+                b.dot(Dot { contracting: contracting.map(|dim| [dim].into()), ..Dot::default() }, lhs, rhs, sum);
+            let inputs = types.map(|ty| Tensor::from_integers(ty, std::iter::repeat_with(|| random.i128(-128..128))));
+            check(&module(Mesh::default(), b, &[product]), &inputs, Tolerance::EXACT);
+        }
+    }
+}
+
+#[test]
+fn devices_that_share_weights_agree_on_any_number_of_threads() {
+    // Each half of the weights is shared by four devices. Few rows read them in place, and more pack them.
+    for rows in [12, 68] {
+        let text = format!(
+            r#"sdy.mesh @mesh = <["data"=4, "model"=2]>
+            func.func @main(%x: tensor<{rows}x70xf32> {{sdy.sharding = #sdy.sharding<@mesh, [{{"data"}}, {{}}]>}},
+                %w: tensor<70x300xf32> {{sdy.sharding = #sdy.sharding<@mesh, [{{}}, {{"model"}}]>}}) -> tensor<{rows}x300xf32> {{
+              %y = stablehlo.dot_general %x, %w, contracting_dims = [1] x [0]
+                : (tensor<{rows}x70xf32>, tensor<70x300xf32>) -> tensor<{rows}x300xf32>
+              %z = stablehlo.abs %y : tensor<{rows}x300xf32>
+              return %z : tensor<{rows}x300xf32>
+            }}"#
+        );
+        let whole = read(&text).unwrap();
+        let (cluster, inputs) = (cluster(&whole), random_inputs(&whole, 1));
+        let (module, _) = partition(&whole, &propagate(&whole, &cluster).unwrap(), &cluster).unwrap();
+        assert!(check_compiled(&module, &inputs, Tolerance::new(1e-4, 0.0)).iter().all(|it| !it.is_interpreted));
+        let outputs = [1, 3].map(|threads| {
+            let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap();
+            pool.install(|| Executable::new(&module, &cluster).run(&inputs).unwrap().outputs)
+        });
+        assert_eq!(outputs[0], outputs[1]);
+    }
+}

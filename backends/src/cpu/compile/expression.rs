@@ -22,6 +22,8 @@ pub struct Expression<'a, 'b> {
     known: FxHashMap<(Value, Access), usize>,
     /// The outputs that this loop computes in full on its way: each with its place, and its instruction.
     pub passed: Vec<(Value, Affine, usize)>,
+    /// The last instruction that rounds to a narrow float, its operand, and that type.
+    rounding: Option<(usize, usize, ElementType)>,
 }
 
 /// What a value is, once the ops that only pick its elements are looked through.
@@ -33,8 +35,8 @@ enum Source {
 
 impl<'a, 'b> Expression<'a, 'b> {
     pub fn new(compiler: &'a mut Compiler<'b>, sizes: Shape) -> Self {
-        let (views, starts, instructions, known, passed) = Default::default();
-        Self { compiler, sizes, views, starts, instructions, known, passed }
+        let (views, starts, instructions, known, passed, rounding) = Default::default();
+        Self { compiler, sizes, views, starts, instructions, known, passed, rounding }
     }
 
     /// The instruction that gives the elements of `value` at `access`.
@@ -90,6 +92,19 @@ impl<'a, 'b> Expression<'a, 'b> {
     pub fn push(&mut self, instruction: Instruction) -> usize {
         self.instructions.push(instruction);
         self.instructions.len() - 1
+    }
+
+    /// What to store as `element` in place of `result`, which nothing else will read. A store rounds by itself.
+    pub fn before_rounding(&mut self, result: usize, element: ElementType) -> usize {
+        match self.rounding {
+            Some((rounded, exact, to))
+                if (rounded, to) == (result, element) && result + 1 == self.instructions.len() =>
+            {
+                self.instructions.pop();
+                exact
+            }
+            _ => result,
+        }
     }
 
     /// The scalar `value` as a start from zero to `greatest`.
@@ -212,6 +227,7 @@ impl<'a, 'b> Expression<'a, 'b> {
             } else {
                 self.push(Instruction::Constant((32 - element.bits()).into(), 4))
             };
+            self.rounding = element.is_float().then_some((self.instructions.len(), result, element));
             result = self.push(Instruction::Apply(narrow, [result, spare, result], 4));
         }
         Ok(result)

@@ -91,19 +91,32 @@ impl Compiled {
         Some(Self { stages: compiler.stages, scratch: compiler.scratch })
     }
 
+    /// The buffer that devices gain by sharing, if any, and how many of them should then run together.
+    pub fn sharing(&self) -> Option<(usize, usize)> {
+        let mut products = self.stages.iter().filter_map(|stage| match stage {
+            Stage::Product(product) => Some(product.sharing()),
+            _ => None,
+        });
+        products.next().filter(|_| products.next().is_none())
+    }
+
+    /// Runs on each of `devices`, which have the same threads.
+    ///
     /// # Safety
     ///
-    /// The buffers of `context` have the kernel's types. They overlap only as the buffer planner lets a group's.
-    pub unsafe fn run(&self, context: &Context) {
+    /// Their buffers have the kernel's types, and overlap only as the buffer planner lets a group's. If there are
+    /// several, they have the same buffer where [`sharing`](Self::sharing) says.
+    pub unsafe fn run(&self, devices: &[Context]) {
+        let each = |run: &(dyn Fn(&Context) + Sync)| devices[0].spread(devices.len(), |at| run(&devices[at]));
         for stage in &self.stages {
             // SAFETY: Each stage was compiled for those buffers.
             unsafe {
                 match stage {
-                    Stage::Loop(fused) => fused.run(context),
-                    Stage::Product(product) => product.run(context),
-                    Stage::Indexed(indexed) => indexed.run(context),
-                    Stage::Sort(sort) => sort.run(context),
-                    Stage::Scan(scan) => scan.run(context),
+                    Stage::Loop(fused) => each(&|device| fused.run(device)),
+                    Stage::Product(product) => product.run(devices),
+                    Stage::Indexed(indexed) => each(&|device| indexed.run(device)),
+                    Stage::Sort(sort) => each(&|device| sort.run(device)),
+                    Stage::Scan(scan) => each(&|device| scan.run(device)),
                 }
             }
         }
@@ -196,7 +209,7 @@ impl Compiler<'_> {
         let mut expression = Expression::new(self, space.sizes());
         let roots = roots(&mut expression, space.indices())?;
         let results = roots.iter().map(|root| expression.compute(root.value, root.access.clone()));
-        let results: Vec<_> = results.collect::<Result<_, _>>()?;
+        let mut results: Vec<_> = results.collect::<Result<_, _>>()?;
         // An input that is only passed on could be overwritten before it is written out.
         let is_input = |&result: &usize| matches!(expression.instructions[result], Instruction::Load(..));
         if expression.compiler.is_in_place && results.iter().skip(1).any(is_input) {
@@ -207,6 +220,9 @@ impl Compiler<'_> {
             let is_root = |root: &Root| Some(root.buffer) == expression.compiler.outputs[value];
             expression.compiler.is_pending_output(value) && !roots.iter().any(is_root)
         });
+        if let ([result], [], None) = (&mut results[..], &passed[..], reducer) {
+            *result = expression.before_rounding(*result, region.ty(roots[0].value).element());
+        }
         let mut write = |value: Value, buffer: usize, place: &Affine, result: usize, reducer: Option<Reducer>| {
             let element = region.ty(value).element();
             let view = expression.view(buffer, element, place);

@@ -1,13 +1,14 @@
-//! Loops between tensors in memory and lanes: loads, stores, and the accumulation of reductions.
+//! Loops between tensors in memory and lanes: loads and stores.
 
+use std::mem::MaybeUninit;
 use std::sync::LazyLock;
 
 use bytemuck::{Pod, Zeroable};
 use half::{bf16, f16};
 use pulp::Arch;
-use shardwright_graph::{BinaryOp, ElementType};
+use shardwright_graph::ElementType;
 
-use super::{math, vectorized};
+use super::{BLOCK, SIDE, transpose, vectorized};
 
 /// Some rows of a tensor in memory. As lanes they follow each other without gaps.
 #[derive(Clone, Copy)]
@@ -21,15 +22,6 @@ pub struct Rows {
 
 /// Moves exactly the elements of the rows to or from the lanes. The two do not overlap.
 pub type Move = unsafe fn(Arch, Rows, lanes: *mut u8);
-
-/// How a reduction takes in lanes.
-#[derive(Clone, Copy)]
-pub struct Reducer {
-    /// Combines the lanes into the rows, whose elements are lanes too, and either adjacent or all the same one.
-    pub accumulate: Move,
-    /// The bits of the lane that changes nothing.
-    pub identity: u64,
-}
 
 /// An element as it is stored.
 pub trait Stored: Pod {
@@ -144,6 +136,21 @@ macro_rules! by_storage {
 /// The loop that loads elements of a type that has lanes.
 pub fn load(element: ElementType) -> Move {
     unsafe fn load<T: Stored>(arch: Arch, Rows { data, sizes, strides }: Rows, lanes: *mut u8) {
+        let [height, width] = sizes;
+        if strides[0] == 1 && strides[1].abs() > 1 && height.min(width) >= SIDE && size_of::<T::Lane>() == 4 {
+            let mut widened = MaybeUninit::<[u32; BLOCK]>::uninit();
+            // SAFETY: This is a `Move` of at most a block, whose columns are rows in memory.
+            return unsafe {
+                let (from, apart) = if size_of::<T>() == 4 {
+                    (data.cast::<u32>(), strides[1])
+                } else {
+                    let turned = Rows { data, sizes: [width, height], strides: [strides[1], 1] };
+                    load::<T>(arch, turned, widened.as_mut_ptr().cast());
+                    (widened.as_mut_ptr().cast(), height as isize)
+                };
+                transpose(arch, [width, height], |at| from.offset(at as isize * apart), lanes.cast(), width);
+            };
+        }
         // SAFETY: This is a `Move`.
         vectorized!(arch, unsafe {
             for row in 0..sizes[0] {
@@ -182,84 +189,4 @@ pub fn store(element: ElementType) -> Move {
         });
     }
     by_storage!(element, store)
-}
-
-/// The reduction by `op` of this type of `lane`.
-pub fn reducer(op: BinaryOp, lane: ElementType) -> Option<Reducer> {
-    use BinaryOp::*;
-    use ElementType::*;
-    macro_rules! by {
-        ($t:ty, $identity:expr, $f:expr) => {{
-            // SAFETY: This is a `Move`.
-            let accumulate: Move = |arch, rows, lanes| unsafe { accumulate::<$t>(arch, rows, lanes, $identity, $f) };
-            let mut identity = [0; 8];
-            identity[..size_of::<$t>()].copy_from_slice(&<$t>::to_le_bytes($identity));
-            Reducer { accumulate, identity: u64::from_le_bytes(identity) }
-        }};
-    }
-    macro_rules! float {
-        ($t:ty, $maximum:path, $minimum:path) => {
-            match op {
-                Add => by!($t, -0.0, |x, y| x + y),
-                Multiply => by!($t, 1.0, |x, y| x * y),
-                Maximum => by!($t, <$t>::NEG_INFINITY, $maximum),
-                Minimum => by!($t, <$t>::INFINITY, $minimum),
-                _ => return None,
-            }
-        };
-    }
-    macro_rules! integer {
-        ($t:ty, $bits:ty) => {
-            match op {
-                Add => by!($bits, 0, <$bits>::wrapping_add),
-                Multiply => by!($bits, 1, <$bits>::wrapping_mul),
-                And => by!($bits, !0, |x, y| x & y),
-                Or => by!($bits, 0, |x, y| x | y),
-                Xor => by!($bits, 0, |x, y| x ^ y),
-                Maximum => by!($t, <$t>::MIN, Ord::max),
-                Minimum => by!($t, <$t>::MAX, Ord::min),
-                _ => return None,
-            }
-        };
-    }
-    Some(match lane {
-        F32 => float!(f32, math::maximum, math::minimum),
-        F64 => float!(f64, math::wide_maximum, math::wide_minimum),
-        I32 => integer!(i32, u32),
-        UI32 => integer!(u32, u32),
-        I64 => integer!(i64, u64),
-        UI64 => integer!(u64, u64),
-        _ => return None,
-    })
-}
-
-#[inline(always)]
-unsafe fn accumulate<T: Pod>(arch: Arch, rows: Rows, lanes: *mut u8, identity: T, f: impl Fn(T, T) -> T) {
-    /// A row is folded in this many independent parts.
-    const PARTS: usize = 32;
-    let Rows { data, sizes, strides } = rows;
-    // SAFETY: This is a `Move`.
-    vectorized!(arch, unsafe {
-        for row in 0..sizes[0] {
-            let totals = data.cast::<T>().offset(row as isize * strides[0]);
-            let terms = std::slice::from_raw_parts(lanes.cast::<T>().add(row * sizes[1]), sizes[1]);
-            if strides[1] != 0 {
-                let totals = std::slice::from_raw_parts_mut(totals, sizes[1]);
-                totals.iter_mut().zip(terms).for_each(|(total, &term)| *total = f(*total, term));
-                continue;
-            }
-            let ((chunks, rest), mut total) = (terms.as_chunks::<PARTS>(), identity);
-            if !chunks.is_empty() {
-                let mut parts = [identity; PARTS];
-                for chunk in chunks {
-                    (0..PARTS).for_each(|at| parts[at] = f(parts[at], chunk[at]));
-                }
-                for half in [16, 8, 4, 2, 1] {
-                    (0..half).for_each(|at| parts[at] = f(parts[at], parts[at + half]));
-                }
-                total = parts[0];
-            }
-            *totals = f(*totals, rest.iter().fold(total, |total, &term| f(total, term)));
-        }
-    });
 }

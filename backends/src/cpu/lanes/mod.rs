@@ -6,15 +6,21 @@
 mod math;
 mod memory;
 mod ops;
+mod reduce;
+mod transpose;
 
 use pulp::Arch;
 use shardwright_graph::{ElementKind, ElementType};
 
-pub use self::memory::{Move, Reducer, Rows, load, reducer, store};
+pub use self::memory::{Move, Rows, load, store};
 pub use self::ops::{function, narrowing};
+pub use self::reduce::{Reducer, reducer};
+pub use self::transpose::{SIDE, transpose};
 
 /// The lanes that a loop takes at once.
 pub const CHUNK: usize = 64;
+/// The most lanes of a block.
+pub const BLOCK: usize = 1024;
 
 /// An operand of a loop.
 #[derive(Clone, Copy)]
@@ -42,10 +48,18 @@ pub fn lane(element: ElementType) -> Option<ElementType> {
 /// Runs `work` with the vector instructions of `arch`. It must be inlined for them to apply.
 macro_rules! vectorized {
     ($arch:expr, $work:expr) => {
-        $arch.dispatch(
+        $crate::cpu::lanes::dispatch(
+            $arch,
             #[inline(always)]
-            || $work,
+            move || $work,
         )
     };
 }
 pub(super) use vectorized;
+
+/// The bound makes `work` a closure that is called once. Any other kind is called through a function that the compiler
+/// may not inline, which then has only the baseline's instructions.
+#[inline(always)]
+pub fn dispatch<R>(arch: Arch, work: impl FnOnce() -> R) -> R {
+    arch.dispatch(work)
+}

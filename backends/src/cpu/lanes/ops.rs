@@ -70,25 +70,27 @@ macro_rules! by_lane {
 unsafe fn map<A: Pod, B: Pod, C: Pod, R: Pod>(
     arch: Arch,
     count: usize,
-    [a, b, c]: [Lanes; 3],
+    operands: [Lanes; 3],
     result: *mut u8,
     f: impl Fn(A, B, C) -> R,
 ) {
-    unsafe fn chunk<'a, T>(lanes: Lanes, at: usize) -> &'a [T; CHUNK] {
-        // SAFETY: The caller's lanes have that chunk.
-        unsafe { &*lanes.data.cast::<[T; CHUNK]>().add(if lanes.is_splat { 0 } else { at }) }
-    }
     vectorized!(arch, {
+        // In locals, which a write to the result cannot change.
+        let ([mut a, mut b, mut c], result) = (operands.map(|lanes| lanes.data), result.cast::<[R; CHUNK]>());
+        let steps = operands.map(|lanes| if lanes.is_splat { 0 } else { CHUNK });
         for at in 0..count.div_ceil(CHUNK) {
             let mut chunk_result = [R::zeroed(); CHUNK];
             // SAFETY: The operands are read in full before the result, which may be one of them, is written.
             unsafe {
-                let (a, b, c) = (chunk::<A>(a, at), chunk::<B>(b, at), chunk::<C>(c, at));
+                let (x, y, z) = (&*a.cast::<[A; CHUNK]>(), &*b.cast::<[B; CHUNK]>(), &*c.cast::<[C; CHUNK]>());
                 for lane in 0..CHUNK {
-                    chunk_result[lane] = f(a[lane], b[lane], c[lane]);
+                    chunk_result[lane] = f(x[lane], y[lane], z[lane]);
                 }
-                result.cast::<[R; CHUNK]>().add(at).write(chunk_result);
+                result.add(at).write(chunk_result);
             }
+            a = a.wrapping_add(steps[0] * size_of::<A>());
+            b = b.wrapping_add(steps[1] * size_of::<B>());
+            c = c.wrapping_add(steps[2] * size_of::<C>());
         }
     });
 }

@@ -1,14 +1,14 @@
 //! Matrix products. Operands are packed block by block, from tables of offsets, so any order of dimensions and the
 //! windows of a convolution need no copy of their own. Each sum is taken in one order, whatever the threads.
 
+mod pack;
 mod tiles;
 
 use std::ops::Range;
 
-use bytemuck::Zeroable;
 use shardwright_graph::ElementType;
 
-use self::tiles::{Operands, ROWS, Tile, WithTile};
+use self::tiles::{Operands, ROWS, Tile, WIDEST, WithTile};
 use super::context::{Context, Workspace, share};
 use super::fused::{Loop, View};
 use super::lanes::vectorized;
@@ -20,8 +20,12 @@ const DEPTH: usize = 256;
 const WIDTH: usize = 384;
 /// The multiplications that are worth a task of their own.
 const GRAIN: usize = 1 << 19;
-/// The most columns of a tile.
-const WIDEST: usize = 64;
+/// The most rows for which packing the right operand would cost more than it saves.
+const THIN: usize = 2 * ROWS;
+/// The most columns of a block with so few rows.
+const THIN_WIDTH: usize = 8 * WIDTH;
+/// The rows of an unpacked right operand that are read side by side. Processors fetch ahead only in so many.
+const STREAMS: usize = 8;
 
 thread_local!(static PACKED: Workspace = Workspace::default());
 
@@ -44,7 +48,9 @@ pub struct Product {
     sides: [Side; 2],
     /// The buffer of the sums, and the distances between their matrices and their rows.
     sums: (usize, [usize; 2]),
-    block: unsafe fn(&Product, &Context, usize, Range<usize>, Range<usize>),
+    /// The distance between the terms of the right operand, if it is best read where it lies.
+    thin_stride: Option<isize>,
+    block: <Block as WithTile>::Output,
     /// What runs on each block of sums while it is in the cache.
     pub epilogue: Option<Loop>,
 }
@@ -61,7 +67,7 @@ pub fn sum_type(element: ElementType) -> Option<ElementType> {
 struct Block;
 
 impl WithTile for Block {
-    type Output = unsafe fn(&Product, &Context, usize, Range<usize>, Range<usize>);
+    type Output = unsafe fn(&Product, &[Context], usize, Range<usize>, Range<usize>);
 
     fn with<T: Tile>(self) -> Self::Output {
         block::<T>
@@ -81,7 +87,9 @@ impl Product {
             sides.swap(0, 1);
         }
         let block = tiles::choose(element, Block).expect("operands are converted to a type that has a tile");
-        Self { sides, sums: (buffer, apart), block, epilogue: None }
+        let [left, right] = &sides;
+        let thin_stride = right.terms.stride.filter(|_| left.free.len() <= THIN && right.free.run == right.free.len());
+        Self { sides, sums: (buffer, apart), thin_stride, block, epilogue: None }
     }
 
     /// The rows of all matrices and their columns, if the sums are one matrix of that size.
@@ -100,21 +108,30 @@ impl Product {
         of_sums.peek().is_some() && of_sums.all(|view| view.base == 0 && view.shifts.is_empty() && is_aligned(view))
     }
 
+    /// The buffer of the right operand, and how many devices that share it have rows enough to fill a block.
+    pub fn sharing(&self) -> (usize, usize) {
+        (self.sides[1].buffer, HEIGHT.div_ceil(self.sides[0].free.len()))
+    }
+
+    /// Runs on all `devices`, with one packed copy of the right operand and the threads of the first.
+    ///
     /// # Safety
     ///
-    /// The buffers of `context` are those of the kernel that this product was compiled for.
-    pub unsafe fn run(&self, context: &Context) {
-        let [left, right] = &self.sides;
+    /// Their buffers are those of the kernel that this product was compiled for, and they share that operand.
+    pub unsafe fn run(&self, devices: &[Context]) {
+        let ([left, right], context) = (&self.sides, &devices[0]);
         let (matrices, rows, columns) = (left.matrices.len(), left.free.len(), right.free.len());
-        let threads = context.threads.min(matrices * rows.max(ROWS) * columns * left.terms.len() / GRAIN).max(1);
-        let (mut down, mut across) = (rows.div_ceil(HEIGHT), columns.div_ceil(WIDTH));
+        let height = devices.len() * rows;
+        let threads = context.threads.min(matrices * height.max(ROWS) * columns * left.terms.len() / GRAIN).max(1);
+        let width = if self.thin_stride.is_some() { THIN_WIDTH } else { WIDTH };
+        let (mut down, mut across) = (rows.div_ceil(HEIGHT), columns.div_ceil(width));
         // Blocks are cut further until the threads have even shares.
         for _ in 0..threads {
             let tasks = matrices * down * across;
             if tasks.is_multiple_of(threads) || tasks >= 8 * threads {
                 break;
             }
-            if columns / across > (rows / down).max(WIDEST) { across += 1 } else { down += 1 }
+            if columns / across > (height / down).max(WIDEST) { across += 1 } else { down += 1 }
         }
         Context { threads, ..*context }.spread(matrices * down * across, |task| {
             let matrix = task / (down * across);
@@ -125,180 +142,96 @@ impl Product {
             }
             // SAFETY: Each task has a block of the sums to itself.
             unsafe {
-                (self.block)(self, context, matrix, own.clone(), columns.clone());
+                (self.block)(self, devices, matrix, own.clone(), columns.clone());
                 let own = matrix * rows + own.start..matrix * rows + own.end;
-                self.epilogue.iter().for_each(|it| it.run_part(context, own.clone(), columns.clone(), 0));
+                for device in devices {
+                    self.epilogue.iter().for_each(|it| it.run_part(device, own.clone(), columns.clone(), 0));
+                }
             }
         });
     }
 }
 
+/// The sums of some rows and columns of one matrix, for each of `devices`.
 unsafe fn block<T: Tile>(
     product: &Product,
-    context: &Context,
+    devices: &[Context],
     matrix: usize,
     rows: Range<usize>,
     columns: Range<usize>,
 ) {
     let ([left, right], (buffer, [matrix_apart, row_apart])) = (&product.sides, product.sums);
-    let (depth, panel) = (left.terms.len(), T::LANES * T::VECTORS);
+    let (arch, depth, panel) = (devices[0].arch, left.terms.len(), T::LANES * T::VECTORS);
     let most = depth.div_ceil(depth.div_ceil(DEPTH * T::GROUP)).next_multiple_of(T::GROUP);
     // Rows that are a power of two apart would share cache sets.
     let apart = (most + 1).next_multiple_of(64 / size_of::<T::In>());
-    let (height, width) = (rows.len().next_multiple_of(ROWS), columns.len().next_multiple_of(panel));
+    let left_in_place = left.free.stride.filter(|_| T::GROUP == 1 && left.terms.run == depth);
+    let right_in_place = product.thin_stride.filter(|_| T::GROUP == 1);
+    let unpacked = right_in_place.map_or(0, |_| columns.len() / panel * panel);
+    let (height, width) = (devices.len() * rows.len(), (columns.len() - unpacked).next_multiple_of(panel));
     let bytes = (height * apart + most * width) * size_of::<T::In>() + (height + ROWS * WIDEST) * size_of::<T::Sum>();
     // SAFETY: The workspace has room for the four parts. Offsets lie within the operands, and the block within the sums.
     PACKED.with(|it| {
         it.with(bytes, |space| unsafe {
-            let first = |side: &Side| {
-                context.buffers[side.buffer].0.cast::<T::In>().offset(side.base + side.matrices.table[matrix])
+            let first = |side: &Side, device: &Context| {
+                let data = device.buffers[side.buffer].0.cast_const().cast::<T::In>();
+                data.offset(side.base + side.matrices.table[matrix])
             };
             let packed_left = space.cast::<T::In>();
             let packed_right = packed_left.add(height * apart);
             let spare = packed_right.add(most * width).cast::<T::Sum>();
             let starts = spare.add(ROWS * WIDEST);
-            let sums = context.buffers[buffer]
-                .0
-                .cast::<T::Sum>()
-                .add(matrix * matrix_apart + rows.start * row_apart + columns.start);
+            starts.write_bytes(0, height);
+            let weights = first(right, &devices[0]);
             for start in (0..depth).step_by(most) {
                 let terms = start..depth.min(start + most);
                 let steps = terms.len().div_ceil(T::GROUP);
-                vectorized!(context.arch, {
-                    pack_left::<T>(left, first(left), rows.clone(), terms.clone(), (packed_left, apart), starts);
-                    pack_right::<T>(right, first(right), columns.clone(), terms.clone(), packed_right);
+                let (rows, columns, terms) = (&rows, &columns, &terms);
+                vectorized!(arch, {
+                    for (at, device) in devices.iter().enumerate().filter(|_| left_in_place.is_none()) {
+                        let (to, starts) = (packed_left.add(at * rows.len() * apart), starts.add(at * rows.len()));
+                        let from = (left, first(left, device));
+                        pack::left::<T>(arch, from, rows.clone(), terms.clone(), (to, apart), starts);
+                    }
+                    let packed = columns.start + unpacked..columns.end;
+                    pack::right::<T>(arch, (right, weights), packed, terms.clone(), packed_right);
                 });
-                for column in (0..columns.len()).step_by(panel) {
-                    let (own, adds) = (panel.min(columns.len() - column), start > 0);
-                    let multiply = [T::multiply::<1>, T::multiply::<2>, T::multiply::<3>, T::multiply::<4>]
-                        [own.div_ceil(T::LANES) - 1];
-                    for row in (0..rows.len()).step_by(ROWS) {
-                        let (left, right) = (
-                            (packed_left.add(row * apart).cast_const(), apart),
-                            packed_right.add(column * steps * T::GROUP),
-                        );
-                        let corner = sums.add(row * row_apart + column);
-                        let operands =
-                            Operands { steps, left, right, starts: starts.add(row), sums: (corner, row_apart), adds };
-                        if row + ROWS <= rows.len() && own.is_multiple_of(T::LANES) {
-                            multiply(&operands);
-                            continue;
-                        }
-                        multiply(&Operands { sums: (spare, WIDEST), adds: false, ..operands });
-                        for at in 0..ROWS.min(rows.len() - row) {
-                            let to = std::slice::from_raw_parts_mut(corner.add(at * row_apart), own);
-                            let from = std::slice::from_raw_parts(spare.add(at * WIDEST), own);
-                            to.iter_mut()
-                                .zip(from)
-                                .for_each(|(to, &from)| *to = if adds { T::add(*to, from) } else { from });
+                // Some steps of the panel at a column, for all rows.
+                let multiply = |column: usize, steps: Range<usize>, right: (*const T::In, isize)| {
+                    for (at, device) in devices.iter().enumerate() {
+                        let (own, own_apart) = match left_in_place {
+                            Some(stride) => {
+                                (first(left, device).offset(left.free.table[rows.start]).add(start), stride)
+                            }
+                            None => (packed_left.add(at * rows.len() * apart).cast_const(), apart as isize),
+                        };
+                        let corner = matrix * matrix_apart + rows.start * row_apart + columns.start + column;
+                        let operands = Operands {
+                            steps: steps.len(),
+                            left: (own.add(steps.start * T::GROUP), own_apart),
+                            right,
+                            starts: starts.add(at * rows.len()),
+                            sums: (device.buffers[buffer].0.cast::<T::Sum>().add(corner), row_apart),
+                            adds: start + steps.start > 0,
+                        };
+                        tiles::multiply_panel::<T>(operands, [rows.len(), panel.min(columns.len() - column)], spare);
+                    }
+                };
+                if let Some(stride) = right_in_place {
+                    let together = if right.free.len() > WIDEST { STREAMS } else { steps };
+                    for step in (0..steps).step_by(together) {
+                        let row = weights.offset(right.terms.table[start + step]).add(columns.start);
+                        for column in (0..unpacked).step_by(panel) {
+                            multiply(column, step..steps.min(step + together), (row.add(column), stride));
                         }
                     }
+                }
+                for column in (unpacked..columns.len()).step_by(panel) {
+                    let width = panel.min(columns.len() - column).next_multiple_of(T::LANES);
+                    let from = packed_right.add((column - unpacked) * steps * T::GROUP);
+                    multiply(column, 0..steps, (from, (width * T::GROUP) as isize));
                 }
             }
         })
     });
-}
-
-/// Copies the terms of each row next to each other, with zeros up to a whole group and a whole tile.
-#[inline(always)]
-unsafe fn pack_left<T: Tile>(
-    side: &Side,
-    data: *const T::In,
-    rows: Range<usize>,
-    terms: Range<usize>,
-    (packed, apart): (*mut T::In, usize),
-    starts: *mut T::Sum,
-) {
-    const TOGETHER: usize = 16;
-    let (places, padded) = (&side.free.table[rows], terms.len().next_multiple_of(T::GROUP));
-    // SAFETY: See `block`.
-    unsafe {
-        if side.terms.run >= 4 {
-            for (row, &place) in places.iter().enumerate() {
-                for (at, length) in side.terms.runs(terms.clone()) {
-                    packed
-                        .add(row * apart + at - terms.start)
-                        .copy_from_nonoverlapping(data.offset(place + side.terms.table[at]), length);
-                }
-            }
-        } else {
-            for (group, places) in places.chunks(TOGETHER).enumerate() {
-                for (at, &term) in side.terms.table[terms.clone()].iter().enumerate() {
-                    for (row, &place) in (group * TOGETHER..).zip(places) {
-                        *packed.add(row * apart + at) = *data.offset(place + term);
-                    }
-                }
-            }
-        }
-        for row in 0..places.len().next_multiple_of(ROWS) {
-            let own = std::slice::from_raw_parts_mut(packed.add(row * apart), padded);
-            own[if row < places.len() { terms.len() } else { 0 }..].fill(T::In::zeroed());
-            *starts.add(row) = T::start(own);
-        }
-    }
-}
-
-/// Writes panel after panel: for each step, the group of terms of each column.
-#[inline(always)]
-unsafe fn pack_right<T: Tile>(
-    side: &Side,
-    data: *const T::In,
-    columns: Range<usize>,
-    terms: Range<usize>,
-    packed: *mut T::In,
-) {
-    const TOGETHER: usize = 16;
-    let (panel, steps, offsets) = (T::LANES * T::VECTORS, terms.len().div_ceil(T::GROUP), &side.terms.table[terms]);
-    let whole = offsets.len() / T::GROUP;
-    // SAFETY: See `block`.
-    unsafe {
-        // Each panel's first column and its places, its width with padding, and where it goes.
-        let panels = side.free.table[columns.clone()].chunks(panel).enumerate().map(|(at, places)| {
-            (
-                columns.start + at * panel,
-                places,
-                places.len().next_multiple_of(T::LANES),
-                packed.add(at * panel * steps * T::GROUP),
-            )
-        });
-        let is_run = |first: usize, count: usize| first / side.free.run == (first + count - 1) / side.free.run;
-        for (_, places, width, to) in panels.clone() {
-            let from = if places.len() < width { 0 } else { whole };
-            std::slice::from_raw_parts_mut(to, steps * width * T::GROUP)[from * width * T::GROUP..]
-                .fill(T::In::zeroed());
-        }
-        for first_step in (0..whole).step_by(TOGETHER) {
-            let own = first_step..whole.min(first_step + TOGETHER);
-            for (first, places, width, to) in panels.clone() {
-                if is_run(first, places.len()) {
-                    for step in own.clone() {
-                        let to =
-                            std::slice::from_raw_parts_mut(to.add(step * width * T::GROUP), places.len() * T::GROUP);
-                        let from: [_; 4] =
-                            std::array::from_fn(|at| data.offset(places[0] + offsets[step * T::GROUP + at % T::GROUP]));
-                        for (column, group) in to.chunks_exact_mut(T::GROUP).enumerate() {
-                            (0..T::GROUP).for_each(|at| group[at] = T::right(*from[at].add(column)));
-                        }
-                    }
-                    continue;
-                }
-                let offsets = &offsets[own.start * T::GROUP..own.end * T::GROUP];
-                for (column, &place) in places.iter().enumerate() {
-                    let to = to.add((own.start * width + column) * T::GROUP);
-                    for (step, group) in offsets.chunks_exact(T::GROUP).enumerate() {
-                        (0..T::GROUP).for_each(|at| {
-                            *to.add(step * width * T::GROUP + at) = T::right(*data.offset(place + group[at]))
-                        });
-                    }
-                }
-            }
-        }
-        for (at, &offset) in offsets[whole * T::GROUP..].iter().enumerate() {
-            for (_, places, width, to) in panels.clone() {
-                for (column, &place) in places.iter().enumerate() {
-                    *to.add((whole * width + column) * T::GROUP + at) = T::right(*data.offset(place + offset));
-                }
-            }
-        }
-    }
 }

@@ -3,17 +3,18 @@
 use bytemuck::Pod;
 use shardwright_graph::ElementType;
 
-/// The rows of a tile.
+/// The most rows of a tile, and the most columns.
 pub const ROWS: usize = 6;
+pub const WIDEST: usize = 64;
 
 /// The operands of a tile.
 pub struct Operands<In, Sum> {
     /// The number of groups of terms.
     pub steps: usize,
     /// Rows of terms, this many elements apart.
-    pub left: (*const In, usize),
-    /// For each step, a group for each column.
-    pub right: *const In,
+    pub left: (*const In, isize),
+    /// For each step, a group for each column. Steps are this many elements apart.
+    pub right: (*const In, isize),
     /// What each row's sums start from.
     pub starts: *const Sum,
     /// Rows of sums, this many elements apart.
@@ -48,8 +49,55 @@ pub trait Tile: 'static {
 
     /// # Safety
     ///
-    /// The processor has the instructions, and the operands hold [`ROWS`] rows of `V` vectors.
-    unsafe fn multiply<const V: usize>(operands: &Operands<Self::In, Self::Sum>);
+    /// The processor has the instructions, and the operands hold `R` rows of `V` vectors.
+    unsafe fn multiply<const R: usize, const V: usize>(operands: &Operands<Self::In, Self::Sum>);
+}
+
+/// Multiplies any number of rows by one panel, tile by tile.
+///
+/// # Safety
+///
+/// As for [`Tile::multiply`], but only the right operand is padded to whole vectors. `spare` has room for a tile.
+#[inline(always)]
+pub unsafe fn multiply_panel<T: Tile>(
+    mut operands: Operands<T::In, T::Sum>,
+    [mut rows, columns]: [usize; 2],
+    spare: *mut T::Sum,
+) {
+    macro_rules! with_rows {
+        ($rows:expr) => {
+            match columns.div_ceil(T::LANES) {
+                1 => ($rows, T::multiply::<$rows, 1> as unsafe fn(&_)),
+                2 => ($rows, T::multiply::<$rows, 2> as _),
+                3 => ($rows, T::multiply::<$rows, 3> as _),
+                _ => ($rows, T::multiply::<$rows, 4> as _),
+            }
+        };
+    }
+    while rows > 0 {
+        let (height, multiply) = match rows {
+            ROWS.. => with_rows!(ROWS),
+            2..ROWS => with_rows!(2),
+            _ => with_rows!(1),
+        };
+        let Operands { left: (left, left_apart), starts, sums: (sums, apart), adds, .. } = operands;
+        // SAFETY: The tile's rows are among the caller's.
+        unsafe {
+            if columns.is_multiple_of(T::LANES) {
+                multiply(&operands);
+            } else {
+                multiply(&Operands { sums: (spare, WIDEST), adds: false, ..operands });
+                for at in 0..height {
+                    let to = std::slice::from_raw_parts_mut(sums.add(at * apart), columns);
+                    let from = std::slice::from_raw_parts(spare.add(at * WIDEST), columns);
+                    to.iter_mut().zip(from).for_each(|(to, &from)| *to = if adds { T::add(*to, from) } else { from });
+                }
+            }
+        }
+        operands.left.0 = left.wrapping_offset(height as isize * left_apart);
+        (operands.starts, operands.sums.0) = (starts.wrapping_add(height), sums.wrapping_add(height * apart));
+        rows -= height;
+    }
 }
 
 /// Does something with the [`Tile`] that is chosen.
@@ -78,16 +126,16 @@ macro_rules! tile {
             }
 
             $(#[$features])*
-            unsafe fn multiply<const V: usize>(operands: &Operands<$in, $sum>) {
-                let &Operands { steps, left: (left, apart), right, starts, sums: (out, out_apart), adds } = operands;
+            unsafe fn multiply<const R: usize, const V: usize>(operands: &Operands<$in, $sum>) {
+                let &Operands { steps, left: (left, apart), right: (right, stride), starts, sums: (out, out_apart), adds } = operands;
                 // SAFETY: The caller's operands have these elements. Vectors are plain numbers of the same size.
                 unsafe {
                     let vector = |lanes: [$sum; $lanes]| std::mem::transmute_copy::<_, $vector>(&lanes);
-                    let mut sums: [[$vector; V]; ROWS] = std::array::from_fn(|row| [vector([*starts.add(row); $lanes]); V]);
+                    let mut sums: [[$vector; V]; R] = std::array::from_fn(|row| [vector([*starts.add(row); $lanes]); V]);
                     for step in 0..steps {
-                        let columns = right.cast::<[$vector; V]>().add(step).read_unaligned();
+                        let columns = right.offset(step as isize * stride).cast::<[$vector; V]>().read_unaligned();
                         for (row, sums) in sums.iter_mut().enumerate() {
-                            let terms = $splat(left.add(row * apart).cast::<$word>().add(step).read_unaligned());
+                            let terms = $splat(left.offset(row as isize * apart).cast::<$word>().add(step).read_unaligned());
                             for at in 0..V {
                                 sums[at] = $step(sums[at], terms, columns[at]);
                             }
@@ -130,7 +178,7 @@ mod x86 {
     use std::mem::transmute;
     use std::ops::Add;
 
-    use super::{Operands, ROWS, Tile};
+    use super::{Operands, Tile};
 
     tile!(#[target_feature(enable = "avx512f")] WideF32: [f32; 1] as f32 => [f32; 16] as __m512, 4,
         splat: _mm512_set1_ps, step: |sum, x, y| _mm512_fmadd_ps(x, y, sum), add: Add::add);

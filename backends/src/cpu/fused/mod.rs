@@ -1,22 +1,29 @@
 //! A fused loop: instructions that run on one block of an index space at a time, with values in the first-level cache.
 
+mod block;
+
 use std::ops::Range;
 
 use shardwright_graph::{Axes, ElementType, Shape};
 use smallvec::SmallVec;
 
+use self::block::{Block, Cursor, Splat, fill};
 use super::GRAIN;
 use super::context::{Context, Workspace, share};
-use super::lanes::{self, CHUNK, Function, Lanes, Move, Reducer, Rows};
+use super::lanes::{BLOCK, CHUNK, Function, Lanes, Move, Reducer, Rows};
 
-/// The most lanes of a block.
-const BLOCK: usize = 1024;
 /// Room for a block of the widest lanes. The rest keeps registers out of each other's cache sets.
 const REGISTER_BYTES: usize = 8 * BLOCK + 320;
 /// The rows and columns of a block where some tensor is read across its rows.
 const SQUARE: usize = 32;
 /// The elements from which a loop's tensors are taken to come from main memory.
 const STREAMED: usize = 1 << 18;
+/// Up to this many instructions, a loop reads so evenly that the processor fetches ahead better by itself.
+const FEW_INSTRUCTIONS: usize = 6;
+/// The most tensors that are fetched ahead.
+const MOST_STREAMS: usize = 8;
+/// The most columns that a shortcut takes at once, which keeps the rounding errors of a long sum small.
+const LONGEST_ROW: usize = 16 * BLOCK;
 /// The most tasks of a loop, and so the most partial results of a reduction.
 const MOST_TASKS: usize = 64;
 
@@ -67,6 +74,8 @@ pub struct Loop {
     /// The register of each value, and the bytes of its lanes.
     registers: Vec<(usize, usize)>,
     register_count: usize,
+    /// The lanes of each constant, in the order of the instructions.
+    constants: Vec<Splat>,
     /// The rows and columns of a block.
     block: [usize; 2],
     /// The tasks along the rows and the columns, and the rows that must stay together.
@@ -74,7 +83,17 @@ pub struct Loop {
     rows_together: usize,
     /// The views that run in order through more memory than the caches hold, if there is arithmetic to hide that behind.
     streams: Vec<usize>,
+    shortcut: Option<Shortcut>,
+    /// Whether its blocks are squares of large tensors, with rows too short for the processor to fetch ahead in.
+    is_across: bool,
     reduction: Option<Reduction>,
+}
+
+/// What a loop does with whole rows, if it only moves them from its first view to its second and so needs no lanes.
+#[derive(Clone, Copy)]
+enum Shortcut {
+    Copy,
+    Accumulate(Move),
 }
 
 /// The view that a loop accumulates into.
@@ -111,11 +130,20 @@ impl Loop {
         // Whole chunks can be read where they lie.
         let rows = (1..=rows).rev().find(|rows| (rows * columns).is_multiple_of(CHUNK)).unwrap_or(rows);
         let (registers, register_count) = allocate(&instructions, &views);
+        let constant = |instruction: &Instruction| match *instruction {
+            Instruction::Constant(bits, width) => Some(Splat::new(bits, width)),
+            _ => None,
+        };
+        let constants = instructions.iter().filter_map(constant).collect();
         let (block, tasks) = ([rows, columns], [1; 2]);
         let is_stream =
             |view: &View| view.strides[last] == 1 && (0..last).all(|dim| sizes[dim] == 1 || view.strides[dim] > 0);
-        let is_large = sizes.iter().product::<usize>() >= STREAMED && inner.is_none() && instructions.len() > 3;
-        let streams = (0..views.len()).filter(|&at| is_large && is_stream(&views[at])).collect();
+        let is_large =
+            sizes.iter().product::<usize>() >= STREAMED && inner.is_none() && instructions.len() > FEW_INSTRUCTIONS;
+        let streams = (0..views.len()).filter(|&at| is_large && is_stream(&views[at]) && across.is_none());
+        let streams = streams.take(MOST_STREAMS).collect();
+        let shortcut = shortcut(&instructions, &views, reduction);
+        let is_across = across.is_some() && sizes.iter().product::<usize>() >= STREAMED;
         let mut this = Self {
             sizes,
             views,
@@ -123,10 +151,13 @@ impl Loop {
             instructions,
             registers,
             register_count,
+            constants,
             block,
             tasks,
             rows_together: 1,
             streams,
+            shortcut,
+            is_across,
             reduction,
         };
         this.divide();
@@ -172,6 +203,7 @@ impl Loop {
         unsafe {
             if let Some((Reduction { reducer, elements, copies, .. }, view)) = totals {
                 fill(
+                    context.arch,
                     context.at(view.buffer, view.element, 0),
                     view.element.width(),
                     elements * copies,
@@ -210,30 +242,33 @@ impl Loop {
             view.shifts.iter().fold(view.base + own, |base, &(start, stride)| base + starts[start] as isize * stride)
         };
         let bases: SmallVec<[isize; 32]> = self.views.iter().enumerate().map(base).collect();
-        let (mut offsets, mut row) = (bases.clone(), rows.start);
+        let mut cursors: SmallVec<[_; 32]> = self.views.iter().map(|view| Cursor::new(context, view)).collect();
+        let mut row = rows.start;
         let bookkeeping = self.instructions.len() * size_of::<Lanes>();
         REGISTERS.with(|it| {
             it.with(self.register_count * REGISTER_BYTES + bookkeeping, |registers| {
                 // One plane of the last two dimensions at a time.
                 while row < rows.end {
-                    offsets.copy_from_slice(&bases);
+                    cursors.iter_mut().zip(&bases).for_each(|(cursor, &base)| cursor.offset = base);
                     let mut rest = row;
                     for dim in (0..last).rev() {
                         let index = (rest % self.sizes[dim]) as isize;
-                        offsets
-                            .iter_mut()
-                            .zip(&self.views)
-                            .for_each(|(offset, view)| *offset += index * view.strides[dim]);
+                        for (cursor, view) in cursors.iter_mut().zip(&self.views) {
+                            cursor.offset += index * view.strides[dim];
+                        }
                         rest /= self.sizes[dim];
                     }
                     let count = (self.sizes[last - 1] - row % self.sizes[last - 1]).min(rows.end - row);
-                    let height =
-                        if columns.len() < self.block[1] { BLOCK / columns.len().max(1) } else { self.block[0] };
+                    let [height, width] = match columns.len().max(1) {
+                        width if self.shortcut.is_some() => [count, width.min(LONGEST_ROW)],
+                        width if width < self.block[1] => [BLOCK / width, width],
+                        _ => self.block,
+                    };
                     for top in (0..count).step_by(height) {
-                        for left in columns.clone().step_by(self.block[1]) {
-                            let sizes = [height.min(count - top), self.block[1].min(columns.end - left)];
+                        for left in columns.clone().step_by(width) {
+                            let sizes = [height.min(count - top), width.min(columns.end - left)];
                             let block =
-                                Block { of: self, context, registers, offsets: &offsets, corner: [top, left], sizes };
+                                Block { of: self, context, registers, cursors: &cursors, corner: [top, left], sizes };
                             // SAFETY: The block lies within the space, and so its views within their buffers.
                             unsafe { block.run() };
                         }
@@ -245,150 +280,14 @@ impl Loop {
     }
 }
 
-struct Block<'a> {
-    of: &'a Loop,
-    context: &'a Context<'a>,
-    registers: *mut u8,
-    /// The offset of each view at the first of some rows, and the block's place from there.
-    offsets: &'a [isize],
-    corner: [usize; 2],
-    sizes: [usize; 2],
-}
-
-impl Block<'_> {
-    /// A view's offset at the corner, and its two strides.
-    #[inline(always)]
-    fn place(&self, view: usize) -> (isize, [isize; 2]) {
-        let strides = *self.of.views[view].strides.last_chunk::<2>().expect("there are two dimensions");
-        (self.offsets[view] + self.corner[0] as isize * strides[0] + self.corner[1] as isize * strides[1], strides)
-    }
-
-    /// The block's elements of a view, as one row if they follow each other or are all the same.
-    #[inline(always)]
-    fn rows(&self, view: usize) -> Rows {
-        let ((offset, strides), View { buffer, element, .. }) = (self.place(view), &self.of.views[view]);
-        let is_even = self.sizes[0] == 1 || strides[0] == strides[1] * self.sizes[1] as isize;
-        let sizes = if is_even { [1, self.sizes[0] * self.sizes[1]] } else { self.sizes };
-        Rows { data: self.context.at(*buffer, *element, offset), sizes, strides }
-    }
-
-    /// Whether the rows are whole chunks of lanes as they lie.
-    #[inline(always)]
-    fn are_lanes(&self, view: usize, rows: Rows) -> bool {
-        rows.sizes[0] == 1
-            && rows.strides[1] == 1
-            && rows.sizes[1].is_multiple_of(CHUNK)
-            && self.of.views[view].element.width() >= 4
-    }
-
-    unsafe fn run(&self) {
-        let Loop { instructions, registers, register_count, reduction, .. } = self.of;
-        let (arch, count) = (self.context.arch, self.sizes[0] * self.sizes[1]);
-        // SAFETY: Each register holds a block, and the values follow the registers. An instruction reads only values
-        // before it, and a tensor that is both read and written is so at the same index.
-        unsafe {
-            let values = self.registers.add(register_count * REGISTER_BYTES).cast::<Lanes>();
-            let register = |value: usize| self.registers.add(registers[value].0 * REGISTER_BYTES);
-            // Each instruction fetches a share of the next block, so that memory is busy while it computes.
-            let ahead = |&view: &usize| {
-                let (rows, bytes) = (self.rows(view), count * self.of.views[view].element.width());
-                (rows.sizes[0] == 1).then(|| (rows.data.wrapping_add(bytes), bytes.div_ceil(64 * instructions.len())))
-            };
-            let ahead: SmallVec<[_; 8]> = self.of.streams.iter().filter_map(ahead).take(8).collect();
-            for (at, instruction) in instructions.iter().enumerate() {
-                for &(next, lines) in &ahead {
-                    (at * lines..(at + 1) * lines).for_each(|line| prefetch(next.wrapping_add(64 * line)));
-                }
-                let (own, width) = (register(at), registers[at].1);
-                let splat = |bits: u64| {
-                    fill(own, width, CHUNK, bits);
-                    Lanes { data: own, is_splat: true }
-                };
-                values.add(at).write(match *instruction {
-                    Instruction::Load(view, load) => match self.rows(view) {
-                        rows @ Rows { sizes: [1, _], strides: [_, 0], .. } => {
-                            load(arch, Rows { sizes: [1, CHUNK], ..rows }, own);
-                            Lanes { data: own, is_splat: true }
-                        }
-                        rows if self.are_lanes(view, rows) => Lanes { data: rows.data, is_splat: false },
-                        rows => {
-                            load(arch, rows, own);
-                            Lanes { data: own, is_splat: false }
-                        }
-                    },
-                    Instruction::Offsets(view) => {
-                        let (first, strides) = self.place(view);
-                        let lanes = std::slice::from_raw_parts_mut(own.cast::<isize>(), count);
-                        lanes::vectorized!(
-                            arch,
-                            for (row, lanes) in (0..).zip(lanes.chunks_mut(self.sizes[1])) {
-                                (0..)
-                                    .zip(lanes)
-                                    .for_each(|(column, lane)| *lane = first + row * strides[0] + column * strides[1]);
-                            }
-                        );
-                        Lanes { data: own, is_splat: false }
-                    }
-                    Instruction::Constant(bits, _) => splat(bits),
-                    Instruction::Position(axes) => {
-                        splat(axes.map_or(self.context.id, |it| it.index(self.context.position)) as u64)
-                    }
-                    Instruction::Apply(function, operands, _) => {
-                        let operands = operands.map(|operand| *values.add(operand));
-                        if operands.iter().all(|operand| operand.is_splat) {
-                            function(arch, 1, operands, own);
-                            splat(if width == 4 { own.cast::<u32>().read().into() } else { own.cast::<u64>().read() })
-                        } else {
-                            // The last result goes straight to its tensor.
-                            if let [Instruction::Write(view, _, value)] = instructions[at + 1..]
-                                && let rows = self.rows(view)
-                                && (value == at && reduction.is_none() && self.are_lanes(view, rows))
-                            {
-                                return function(arch, count, operands, rows.data);
-                            }
-                            function(arch, count, operands, own);
-                            Lanes { data: own, is_splat: false }
-                        }
-                    }
-                    Instruction::Write(view, write, value) => {
-                        let (Lanes { mut data, is_splat }, rows) = (*values.add(value), self.rows(view));
-                        if is_splat {
-                            fill(
-                                own,
-                                width,
-                                count,
-                                if width == 4 { data.cast::<u32>().read().into() } else { data.cast::<u64>().read() },
-                            );
-                            data = own;
-                        }
-                        if data != rows.data {
-                            write(arch, rows, data.cast_mut());
-                        }
-                        continue;
-                    }
-                });
-            }
-        }
-    }
-}
-
-#[inline(always)]
-fn prefetch(_address: *const u8) {
-    // SAFETY: A prefetch reads nothing, whatever its address.
-    #[cfg(target_arch = "x86_64")]
-    unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(_address.cast());
-    }
-}
-
-#[inline(always)]
-unsafe fn fill(data: *mut u8, width: usize, count: usize, bits: u64) {
-    // SAFETY: The caller has room for the lanes.
-    unsafe {
-        match width {
-            4 => std::slice::from_raw_parts_mut(data.cast::<u32>(), count).fill(bits as u32),
-            _ => std::slice::from_raw_parts_mut(data.cast::<u64>(), count).fill(bits),
-        }
+fn shortcut(instructions: &[Instruction], views: &[View], reduction: Option<Reduction>) -> Option<Shortcut> {
+    let ([Instruction::Load(0, _), Instruction::Write(1, ..)], [from, to]) = (instructions, views) else { return None };
+    let is_adjacent = |view: &View| view.strides.last() == Some(&1);
+    is_adjacent(from).then_some(())?;
+    match reduction {
+        None => (from.element == to.element && is_adjacent(to)).then_some(Shortcut::Copy),
+        Some(it) if from.element == to.element => Some(Shortcut::Accumulate(it.reducer.accumulate)),
+        Some(it) => it.reducer.of_bf16.filter(|_| from.element == ElementType::BF16).map(Shortcut::Accumulate),
     }
 }
 
