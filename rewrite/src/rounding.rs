@@ -6,7 +6,7 @@ use shardwright_graph::{Module, Node, Op, Region, Type, ValueList};
 pub fn round_operands(module: &mut Module) {
     for function in module.functions.values_mut() {
         let mut is_needed = false;
-        function.body.walk(&mut |region, node| is_needed |= (0..2).any(|side| !steps(region, node, side).is_empty()));
+        function.body.walk(&mut |region, node| is_needed |= steps(region, node).iter().any(|it| !it.is_empty()));
         if is_needed {
             function.body = rounded(&function.body);
         }
@@ -17,17 +17,13 @@ fn rounded(region: &Region) -> Region {
     region.rebuild(|b, node, operands| {
         let mut operands = ValueList::from_slice(operands);
         b.origin = node.origin;
-        for (side, operand) in operands.iter_mut().enumerate().take(2) {
-            *operand = steps(region, node, side).into_iter().fold(*operand, |value, (op, ty)| b.op(op, &[value], ty));
+        for (operand, steps) in operands.iter_mut().zip(steps(region, node)) {
+            *operand = steps.into_iter().fold(*operand, |value, (op, ty)| b.op(op, &[value], ty));
         }
         b.copy(region, node, &operands, node.regions.iter().map(rounded).collect()).into()
     })
 }
 
-fn steps(region: &Region, node: &Node, side: usize) -> Vec<(Op, Type)> {
-    match &node.op {
-        Op::Dot(dot) => dot.rounding(side, region.ty(node.operands[side])),
-        Op::RaggedDot(ragged) => ragged.dot.rounding(side, region.ty(node.operands[side])),
-        _ => Vec::new(),
-    }
+fn steps(region: &Region, node: &Node) -> [Vec<(Op, Type)>; 2] {
+    node.op.operand_rounding(&region.types(&node.operands))
 }

@@ -212,6 +212,28 @@ fn a_products_algorithm_rounds_its_operands() {
 }
 
 #[test]
+fn a_product_rounds_a_total_and_not_its_terms() {
+    let text = "func.func @main(%x: tensor<64x2xf32>, %v: tensor<2x64xf32>, %w: tensor<64xf32>) -> tensor<64xf32> {
+      %0 = stablehlo.dot %x, %v : (tensor<64x2xf32>, tensor<2x64xf32>) -> tensor<64x64xf32>
+      %1 = stablehlo.dot_general %0, %w, contracting_dims = [1] x [0], algorithm = <lhs_precision_type = bf16,
+        rhs_precision_type = bf16, accumulation_type = f32, lhs_component_count = 1, rhs_component_count = 1,
+        num_primitive_operations = 1, allow_imprecise_accumulation = false>
+        : (tensor<64x64xf32>, tensor<64xf32>) -> tensor<64xf32>
+      return %1 : tensor<64xf32>
+    }";
+    let floats = |shape: &[usize], pattern: &[f64]| {
+        Tensor::from_floats(Type::new(shape, ElementType::F32), pattern.iter().copied().cycle())
+    };
+    let mut options = Options::default();
+    let pins = [("mesh", "x=2"), ("shard", "0=_,x"), ("shard", "1=x"), ("shard", "2="), ("strategy", "propagate")];
+    shardwright::set_options(&mut options, pins).unwrap();
+    // In bf16 the two terms would cancel.
+    let inputs = vec![floats(&[64, 2], &[1025.0, -1024.0]), floats(&[2, 64], &[1.0]), floats(&[64], &[1.0])];
+    let run = shardwright::run(&Program::new("dot", text), Inputs::Tensors(inputs), &RunOptions::default(), &options);
+    assert_eq!(run.unwrap().outputs[0].to_floats(), [64.0; 64]);
+}
+
+#[test]
 fn the_export_keeps_each_kind_of_host_memory() {
     let text = r#"func.func @main(%x: tensor<4xf32> {mhlo.memory_kind = "unpinned_host"})
         -> (tensor<4xf32> {mhlo.memory_kind = "pinned_host"}) { return %x : tensor<4xf32> }"#;

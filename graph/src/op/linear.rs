@@ -97,10 +97,22 @@ pub struct TriangularSolve {
     pub conjugate: bool,
 }
 
+impl Op {
+    /// For each side of a product on `operands`, the elementwise ops that round it as the algorithm asks, with their types.
+    pub fn operand_rounding(&self, operands: &[Type]) -> [Vec<(Op, Type)>; 2] {
+        let dot = match self {
+            Self::Dot(dot) => &**dot,
+            Self::RaggedDot(ragged) => &ragged.dot,
+            _ => return Default::default(),
+        };
+        [0, 1].map(|side| dot.rounding(side, operands[side]))
+    }
+}
+
 impl Dot {
     /// The elementwise ops, with their types, that round an operand as the algorithm asks. One that splits operands into
     /// components or passes only approaches the full precision, and gets that.
-    pub fn rounding(&self, side: usize, operand: Type) -> Vec<(Op, Type)> {
+    pub(crate) fn rounding(&self, side: usize, operand: Type) -> Vec<(Op, Type)> {
         let counts = ["lhs_component_count", "rhs_component_count", "num_primitive_operations"];
         let is_split = || counts.iter().any(|key| self.algorithm_field(key).is_some_and(|count| count != "1"));
         let own = operand.element().float_format().filter(|_| operand.quantization().is_none());

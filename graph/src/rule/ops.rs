@@ -22,7 +22,7 @@ pub fn rule_of(region: &Region, node: &Node) -> Rule {
         }
         if node.op == Op::Convert && widens(operands[0].element(), results[0].element()) {
             draft.linear(BinaryOp::Add, &[&[0]]);
-        } else if let Some(result) = results.first() {
+        } else if let Some(result) = results.first().filter(|_| !rounds_operands(&node.op, &operands)) {
             describe_linearity(&mut draft, &node.op, result.element());
         }
     }
@@ -154,6 +154,11 @@ fn fixed_window(draft: &mut Draft, op: &Op) {
 /// Whether a conversion is exact, so that terms may as well be summed after it.
 fn widens(from: ElementType, to: ElementType) -> bool {
     from.is_float() && to.is_float() && from.bits() < to.bits() && to.bits() >= 32
+}
+
+/// Such a product is not linear: it would round each term of a sum, where the program rounds their total.
+fn rounds_operands(op: &Op, operands: &[Type]) -> bool {
+    op.operand_rounding(operands).iter().any(|steps| !steps.is_empty())
 }
 
 fn describe_linearity(draft: &mut Draft, op: &Op, element: ElementType) {
