@@ -68,10 +68,17 @@ fn donors(main: &Function) -> Vec<(usize, Vec<usize>)> {
         let path = main.arguments[argument].name.and_then(|name| Some(&name.as_str()[name.find(['[', '.'])?..]));
         let has_path = |&at: &usize| main.results[at].name.zip(path).is_some_and(|(name, path)| name.ends_with(path));
         let named: Vec<_> = alike.iter().copied().filter(has_path).collect();
-        Some((argument, if named.is_empty() { alike.clone() } else { named }))
+        let is_chance = |&at: &usize| main.results[at].name.is_some_and(|name| is_only_a_position(&name));
+        Some((argument, if named.is_empty() || named.iter().any(is_chance) { alike.clone() } else { named }))
     };
     let is_open = |&argument: &usize| main.arguments[argument].donation != Donation::Kept && stated(argument).is_none();
     (0..arguments.len()).filter(is_open).filter_map(candidates).collect()
+}
+
+/// Whether a result's `name` is as `result[1]`, which ends as `state[1]` does whatever else the step returns before it.
+fn is_only_a_position(name: &str) -> bool {
+    let index = name.split_once('[').and_then(|(_, rest)| rest.strip_suffix(']'));
+    !name.contains('.') && index.is_some_and(|index| index.parse::<usize>().is_ok())
 }
 
 #[cfg(test)]
@@ -102,6 +109,15 @@ mod tests {
         assert_eq!(check(&[("state.scale", 1), ("state.w", 8)], &results), Ok(vec![1, 2]));
         assert_eq!(check(&[("", 1), ("", 8)], &results), Err("arg0".into()));
         assert_eq!(check(&[("", 8), ("", 1)], &[("result[0]", 1), ("result[1]", 8), ("result[2]", 1)]), Ok(vec![1, 2]));
+    }
+
+    #[test]
+    fn the_same_position_is_not_the_same_name() {
+        let after_a_loss = |first| [("result[0]", 1), ("result[1]", first), ("result[2]", 8)];
+        assert_eq!(check(&[("state[0]", 8), ("state[1]", 8)], &after_a_loss(8)), Ok(vec![1, 2]));
+        assert_eq!(check(&[("state[0]", 1), ("state[1]", 8)], &after_a_loss(1)), Err("arg0 (state[0])".into()));
+        let nested = [("result[0]", 1), ("result[1][0]", 8), ("result[1][1]", 1)];
+        assert_eq!(check(&[("state[0]", 8), ("state[1]", 1)], &nested), Ok(vec![1, 2]));
     }
 
     #[test]
