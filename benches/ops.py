@@ -51,7 +51,7 @@ def compare(binary: str, function: Callable[..., Any], shapes: list[Shape], dtyp
     """The median seconds of ours and of XLA's."""
     random = np.random.default_rng(0)
     # As `run` draws its own.
-    arguments = [jnp.asarray(random.uniform(-1, 1, shape), dtype) for shape in shapes]
+    arguments = [jnp.asarray(random.uniform(0, 0.1, shape), dtype) for shape in shapes]
     lowered = jax.jit(function).lower(*arguments)
     compiled, times = lowered.compile(), []
     for _ in range(RUNS + 1):

@@ -6,14 +6,14 @@ use super::sharing::{Flow, fair_rates, last_end};
 use super::{Links, Router, routed_link};
 
 const GATHER: CollectiveKind = CollectiveKind::AllGather(0);
+const REDUCE: CollectiveKind = CollectiveKind::AllReduce(Combiner::Binary(BinaryOp::Add));
+const EXCHANGE: CollectiveKind = CollectiveKind::AllToAll { split: 0, concat: 0 };
 
 /// The time of one collective, with nothing else on the links, from the flows of all its groups.
 fn routed_seconds(cluster: &Cluster, collective: Collective, operand_bytes: u64) -> f64 {
     let moving = Router::new(Links::actual(cluster)).cost(collective, operand_bytes).seconds(operand_bytes);
     cluster.chip().interconnect.collective_seconds + moving
 }
-const REDUCE: CollectiveKind = CollectiveKind::AllReduce(Combiner::Binary(BinaryOp::Add));
-const EXCHANGE: CollectiveKind = CollectiveKind::AllToAll { split: 0, concat: 0 };
 
 /// A cluster of a preset, a shape and further lines of a cluster file.
 fn cluster(preset: &str, shape: &[usize], more: &str) -> Cluster {

@@ -20,7 +20,6 @@ fn sharding(text: &str) -> Sharding {
     port(&format!("sdy.sharding = #sdy.sharding<{text}>")).sharding.unwrap()
 }
 
-/// The collective that `op` on one `tensor<f32>` reads as.
 const CHANNEL: &str = "channel_handle = #stablehlo.channel_handle<handle = 1, type = 1>";
 
 fn with_collective(mesh: &str, op: &str, attributes: &str) -> String {
@@ -33,6 +32,7 @@ fn with_collective(mesh: &str, op: &str, attributes: &str) -> String {
     )
 }
 
+/// The collective that `op` on one `tensor<f32>` reads as.
 #[track_caller]
 fn collective(mesh: &str, op: &str, attributes: &str) -> Collective {
     let text = with_collective(mesh, op, attributes);
