@@ -3,6 +3,7 @@
 python benches/scaling.py target/release/shardwright [PATTERN]
 
 PATTERN is a regular expression over the rows. Times are CPU seconds of the whole process, on all threads.
+Memory is never less than this script's own, with which each command starts.
 """
 
 import os
@@ -35,15 +36,17 @@ def layer(at: int, x: str, w: str) -> str:
 
 
 def module(weights: int, body: list[str], results: list[str]) -> str:
-    """Returns a program on a mesh of eight, with a split batch and split weights."""
+    """Returns a program on a mesh of eight, with a split batch and split weights. Its first result is a loss."""
     split = '{sdy.sharding = #sdy.sharding<@mesh, [{"%s"}, {}]>}'
     arguments = ", ".join([f"%x: {X} {split % 'data'}", *(f"%w{at}: {W} {split % 'model'}" for at in range(weights))])
-    types = ", ".join([X] * len(results))
+    types = ", ".join(["tensor<f32>", *[X] * (len(results) - 1)])
     return f"""module {{
   sdy.mesh @mesh = <["data"=4, "model"=2]>
   func.func @main({arguments}) -> ({types}) {{
     %one = stablehlo.constant dense<1.0> : tensor<f32>{"".join(body)}
-    return {", ".join(results)} : {types}
+    %loss = stablehlo.reduce({results[0]} init: %one) applies stablehlo.add across dimensions = [0, 1]
+        : ({X}, tensor<f32>) -> tensor<f32>
+    return {", ".join(["%loss", *results[1:]])} : {types}
   }}
 }}"""
 
@@ -90,8 +93,13 @@ OPS = [3_000, 30_000, 300_000]
 KEPT = "--cluster tpu-v5e:8 --strategy propagate"
 ON_PROGRAMS = [
     "plan {} --cluster tpu-v5e:8 --ignore-annotations",
-    f"plan {{}} {KEPT} -o out.plan --report out.html --trace out.json --chakra out",
+    f"plan {{0}} {KEPT} -o {{0}}.plan --report out.html --trace out.json --chakra out",
+    "plan {}.plan",
     "plan {} --cluster h100:8",
+    f"plan {{}} {KEPT} --grad",
+    f"plan {{}} {KEPT} --microbatch 4 --batch-arguments 0",
+    f"plan {{}} {KEPT} --explain-rewrites",
+    "plan {} --cluster tpu-v5e:32 --strategy propagate --parallel pp=4 --microbatch 4 --batch-arguments 0",
     f"compile {{}} {KEPT} --emit partitioned",
     f"compile {{}} {KEPT} --emit annotated",
     f"compile {{}} {KEPT} --emit tpu",

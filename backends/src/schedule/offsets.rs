@@ -9,6 +9,12 @@ use smallvec::{SmallVec, smallvec};
 
 use super::{BufferId, Slot, TaskGraph};
 
+/// After so many rounds without a gap, the search for one skips half of the addresses that are left. Otherwise each of
+/// many buffers that live together would step over all the others.
+const PATIENCE: usize = 64;
+/// The further rounds that all buffers together may take before anything is skipped, since that can waste memory.
+const SPARE_ROUNDS: usize = 1 << 20;
+
 /// Runs of addresses with gaps between them: the end of each, by its start.
 #[derive(Clone, Default)]
 struct Runs(BTreeMap<u64, u64>);
@@ -22,8 +28,18 @@ struct Span {
     at_times: Runs,
 }
 
-/// Each buffer's offset, and one past the highest address. The largest buffer goes first, each into the lowest gap.
+/// Each buffer's offset, and one past the highest address. The largest buffer goes first, each into the lowest gap
+/// that is soon found.
 pub(super) fn assign(graph: &TaskGraph, slots: &[Slot]) -> (SecondaryMap<BufferId, u64>, u64) {
+    assign_within(graph, slots, PATIENCE, SPARE_ROUNDS)
+}
+
+pub(super) fn assign_within(
+    graph: &TaskGraph,
+    slots: &[Slot],
+    patience: usize,
+    mut spare: usize,
+) -> (SecondaryMap<BufferId, u64>, u64) {
     let lives = lives(graph, slots);
     let sized = graph.buffers.iter().filter(|&(_, &bytes)| bytes > 0);
     let mut largest_first: Vec<_> = sized.filter_map(|(id, &bytes)| Some((bytes, lives[id]?, id))).collect();
@@ -39,11 +55,16 @@ pub(super) fn assign(graph: &TaskGraph, slots: &[Slot]) -> (SecondaryMap<BufferI
         let taken = inside.iter().map(|&at| &tree[at].at_times).chain(above.iter().map(|&at| &tree[at].throughout));
         let mut offset = 0;
         // Moving up to clear one span may run into a buffer of another, so go round until all agree.
-        loop {
+        let highest = |address| taken.clone().map(|runs| runs.end_before(address)).max().unwrap_or(0);
+        for round in 1usize.. {
             let tried = offset;
             offset = taken.clone().fold(offset, |offset, runs| runs.end_before(offset + bytes).max(offset));
             if offset == tried {
                 break;
+            } else if round >= patience && spare > 0 {
+                spare -= 1;
+            } else if round >= patience {
+                offset = highest(offset.midpoint(highest(u64::MAX))).max(offset);
             }
         }
         inside.iter().for_each(|&at| tree[at].throughout.add(offset..offset + bytes));

@@ -154,12 +154,13 @@ impl Planner<'_, '_> {
         let shape = |value: Value| region.ty(value).shape();
         let is_pointwise =
             group.is_pointwise(region) && outputs.iter().all(|&output| shape(output) == shape(outputs[0]));
+        let in_place = group.in_place(region, |value| self.values[value].buffer.ok_or(value));
         let mut writes = SmallVec::<[BufferId; 4]>::new();
         for &output in &outputs {
             if self.values[output].buffer.is_none() {
                 let old = (region[output].node == group.anchor).then(|| overwritten.get(region.result_number(output)));
                 let buffer = match old.flatten() {
-                    Some(&old) => self.take_or_copy(old, output, group)?,
+                    Some(&old) => self.take_or_copy(old, output, in_place[region.result_number(output)])?,
                     // A transfer that waited for its destination to be free would overlap with nothing.
                     None if group.kind == GroupKind::Transfer && self.values[output].destination.is_some() => {
                         self.allocate(output)
@@ -294,15 +295,14 @@ impl Planner<'_, '_> {
         destination.or(local).unwrap_or_else(|| self.allocate(value))
     }
 
-    /// The buffer in which `new` starts out as `old`, an operand of the anchor of `group`.
-    fn take_or_copy(&mut self, old: Value, new: Value, group: &Group) -> Result<BufferId, SimulateError> {
+    /// The buffer in which `new` starts out as `old`, an operand of its op, which may change that `in_place` or not.
+    fn take_or_copy(&mut self, old: Value, new: Value, in_place: bool) -> Result<BufferId, SimulateError> {
         let from = self.buffer_of(old);
-        let is_in_buffer = |value| self.values[value].buffer == Some(from);
-        if self.can_overwrite(old, new) && group.updates_in_place(self.region, is_in_buffer) {
+        if in_place && self.can_overwrite(old, new) {
             return Ok(from);
         }
         let to = self.place(new, &[]);
-        self.copy(old, from, to, self.region[group.anchor].origin)?;
+        self.copy(old, from, to, self.region.definition(new).origin)?;
         Ok(to)
     }
 

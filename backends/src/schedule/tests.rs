@@ -84,7 +84,7 @@ proptest! {
     #![proptest_config(ProptestConfig { cases: 24, rng_seed: prop::test_runner::RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
     #[test]
-    fn an_order_keeps_dependences_and_the_limit_and_live_buffers_are_apart(graph in graphs(), slack in 0..300u64) {
+    fn an_order_keeps_dependences_and_the_limit_and_live_buffers_are_apart(graph in graphs(), slack in 0..300u64, patience in 0..4usize) {
         let slots = overlap::overlap(&graph, Some(slack));
         let mut is_complete = vec![false; graph.tasks.len()];
         for slot in &slots {
@@ -94,7 +94,7 @@ proptest! {
         prop_assert!(is_complete.iter().all(|&is_complete| is_complete));
         prop_assert!(peak(&graph, &slots) <= peak(&graph, &overlap::overlap(&graph, None)) + slack);
 
-        let ((offsets, extent), lives) = (offsets::assign(&graph, &slots), lives(&graph, &slots));
+        let ((offsets, extent), lives) = (offsets::assign_within(&graph, &slots, patience, 1), lives(&graph, &slots));
         for (a, &bytes) in graph.buffers.iter().filter(|&(_, &bytes)| bytes > 0) {
             prop_assert!(offsets[a] + bytes <= extent);
             let meets = |b: &BufferId| *b != a && lives[a.index()].contains(lives[b.index()].start()) && graph.buffers[*b] > 0;

@@ -176,15 +176,16 @@ impl<'a> Storage<'a> {
         let region = self.region;
         let is_pointwise = group.is_pointwise(region);
         let overwritten = group.overwritten(region);
+        let in_place = group.in_place(region, |value| self.roots[value.index()]);
         for &output in &group.outputs {
             if self.roots[output.index()] != output {
                 continue;
             }
             self.life(output).first = Some(step);
             if region[output].node == group.anchor && !overwritten.is_empty() {
-                let operand = overwritten[region.result_number(output)];
-                if group.updates_in_place(region, |other| self.roots[other.index()] == self.roots[operand.index()]) {
-                    self.take_over(step, operand, output);
+                let number = region.result_number(output);
+                if in_place[number] {
+                    self.take_over(step, overwritten[number], output);
                 }
             } else if is_pointwise {
                 // Another result's slot is left for that result.

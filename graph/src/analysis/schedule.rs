@@ -122,16 +122,30 @@ impl Group {
         if anchor.op == Op::While { &anchor.operands } else { updated_operands(anchor) }
     }
 
-    /// Whether one of the [`overwritten`](Self::overwritten) operands can change in place, if `is_in_buffer` says
-    /// which values lie in its buffer. A fused op may read a slice of it, as long as no element is read after its write.
-    pub fn updates_in_place(&self, region: &Region, is_in_buffer: impl Fn(Value) -> bool) -> bool {
-        let anchor = &region[self.anchor];
-        let is_only_operand = anchor.operands.iter().filter(|&&operand| is_in_buffer(operand)).count() == 1;
-        if !is_only_operand || anchor.op != Op::DynamicUpdateSlice {
-            return is_only_operand;
+    /// Whether each of the [`overwritten`](Self::overwritten) operands can change in place, given the `buffer` that
+    /// each value lies in.
+    pub fn in_place<Id: Ord>(&self, region: &Region, buffer: impl Fn(Value) -> Id) -> SmallVec<[bool; 4]> {
+        let (anchor, overwritten) = (&region[self.anchor], self.overwritten(region));
+        if overwritten.is_empty() {
+            return SmallVec::new();
         }
+        // A loop may carry every weight of a model.
+        let mut read: SmallVec<[Id; 8]> = anchor.operands.iter().map(|&operand| buffer(operand)).collect();
+        read.sort_unstable();
+        let can_change = |own: Id| {
+            let is_only_operand = read.get(read.partition_point(|other| *other < own) + 1) != Some(&own);
+            is_only_operand
+                && (anchor.op != Op::DynamicUpdateSlice
+                    || self.reads_before_writing(region, |value| buffer(value) == own))
+        };
+        overwritten.iter().map(|&operand| can_change(buffer(operand))).collect()
+    }
+
+    /// Whether no op that is fused into an update reads an element of its buffer after that has been written.
+    fn reads_before_writing(&self, region: &Region, is_in_buffer: impl Fn(Value) -> bool) -> bool {
+        let anchor = &region[self.anchor];
         let (whole, part) = (region.ty(anchor.operands[0]), region.ty(anchor.operands[1]));
-        // Such a slice is either the updated part, or lies apart from it.
+        // A slice of the buffer is either the updated part, or lies apart from it.
         let is_aligned = |slice: &Node| {
             let fits = |dim: usize| {
                 [1, whole.shape()[dim]].contains(&part.shape()[dim])

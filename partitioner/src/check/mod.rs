@@ -170,8 +170,8 @@ impl Frame<'_> {
         covered: &mut [bool],
         given: &Given,
         outputs: &[(Value, Layout)],
-    ) -> Result<Vec<Value>, Failure> {
-        let mut received = Vec::new();
+    ) -> Result<FxHashSet<Value>, Failure> {
+        let mut received = FxHashSet::default();
         let (witness, mut needed) = (self.witness, vec![false; self.witness.tiles.len()]);
         for (at, &value) in self.source.outputs().iter().enumerate() {
             let holds = |&&tile: &&TileId| {
@@ -269,9 +269,13 @@ impl Frame<'_> {
             code.push(derivation.step.last_node);
             pending.extend_from_slice(&node.operands);
         }
+        // A loop has a premise for each operand, and may have thousands.
+        let mut premises: SmallVec<[_; 4]> = derivation.premises.iter().map(|tile| tile.local).zip(0..).collect();
+        premises.sort_unstable();
         while let Some(value) = pending.pop() {
-            let premises = derivation.premises.iter().enumerate().filter(|(_, tile)| tile.local == value);
-            if premises.map(|(at, _)| rests_on(at)).count() == 0 && !code.contains(&self.local[value].node) {
+            let later = &premises[premises.partition_point(|&(local, _)| local < value)..];
+            let own = later.iter().take_while(|&&(local, _)| local == value);
+            if own.map(|&(_, at)| rests_on(at)).count() == 0 && !code.contains(&self.local[value].node) {
                 code.push(self.local[value].node);
                 pending.extend_from_slice(&self.local.definition(value).operands);
             }

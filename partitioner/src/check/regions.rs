@@ -2,6 +2,7 @@
 //! regions' outputs must then be tiles in the layouts of the results.
 
 use cranelift_entity::EntityRef;
+use rustc_hash::FxHashMap;
 use shardwright_graph::*;
 
 use super::rules::require_tiles_of;
@@ -24,13 +25,18 @@ impl<'a> Frame<'a> {
             (usize::from(node.op == Op::Case), if node.op == Op::While { conclusions.len() } else { 0 });
         let layouts: Vec<_> = conclusions.iter().map(|tile| tile.layout).collect();
         let algorithm = if let Basis::Algorithm(_, algorithm) = step.basis { Some(algorithm) } else { None };
+        let mut captured = FxHashMap::<Value, Vec<usize>>::default();
+        for (place, &operand) in node.operands[skipped..].iter().enumerate().skip(carried) {
+            captured.entry(operand).or_default().push(place);
+        }
         for (number, (source, own)) in node.regions.iter().zip(&local.regions).enumerate() {
             let frame = self.inner(id, number, own, derivation).ok_or_else(|| blame(Flaw::Region))?;
             let mut given = Given::default();
             for (at, (tile, &parameter)) in premises[skipped..].iter().zip(own.parameters()).enumerate() {
                 // What a loop carries changes as it runs, so it stands for its own parameter only.
-                let places = if at < carried { at..at + 1 } else { carried..source.parameters().len() };
-                let places = places.filter(|&place| node.operands[skipped + place] == tile.value);
+                let own = (at < carried && node.operands[skipped + at] == tile.value).then_some(at);
+                let shared = captured.get(&tile.value).filter(|_| at >= carried).into_iter().flatten().copied();
+                let places = own.into_iter().chain(shared);
                 given.extend(places.map(|place| (source.parameters()[place], parameter, tile.layout)));
             }
             let returned = match (node.op == Op::While && number == 0, algorithm) {

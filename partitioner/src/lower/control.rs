@@ -4,7 +4,7 @@ use cranelift_entity::EntityRef;
 use shardwright_graph::*;
 
 use super::ops::Tiles;
-use super::scope::{Pending, Scope};
+use super::scope::{Captures, Pending, Scope};
 use super::terms::accumulator_chain;
 use crate::algorithms::{self, Algorithm};
 use crate::emit::Emitter;
@@ -35,7 +35,7 @@ impl<'a> Scope<'a, '_> {
             .map(|at| (at, self.loop_offer(node.operands[at], searched(at), trips)))
             .collect();
         let mut layouts: Vec<_> = node.results.iter().map(|result| self.expected[result.index()]).collect();
-        let mut captures = Vec::new();
+        let mut captures = Captures::default();
         // A stack that an outer loop adds up, as it does the gradients of layers, may hold terms.
         let are_terms: Vec<_> = node.results.iter().map(|result| self.accumulated.contains_key(&result)).collect();
 
@@ -101,7 +101,7 @@ impl<'a> Scope<'a, '_> {
         let node = &self.source[id];
         let offers = self.plain_offers(node, 1);
         let layouts: Vec<_> = node.results.iter().map(|result| self.expected[result.index()]).collect();
-        let mut captures = Vec::new();
+        let mut captures = Captures::default();
         let branches = (0..node.regions.len())
             .map(|number| self.open(id, number, &offers, &mut captures, |_| {}, |_| layouts.clone()))
             .collect();
@@ -126,7 +126,7 @@ impl<'a> Scope<'a, '_> {
             };
             expected.iter().map(layout).collect()
         };
-        let (offers, mut captures) = (self.plain_offers(node, 0), Vec::new());
+        let (offers, mut captures) = (self.plain_offers(node, 0), Captures::default());
         let body = self.open(id, 0, &offers, &mut captures, |scope| scope.defer_outputs(&deferred, trips), returned);
         let layouts: Vec<_> = body.witness.outputs.iter().map(|&tile| body.witness.tiles[tile].layout).collect();
         self.close(id, Basis::Node(id), Tiles::new(), vec![body], &captures, &layouts);
@@ -144,8 +144,8 @@ impl<'a> Scope<'a, '_> {
                 .zip(inputs)
                 .for_each(|(&parameter, &layout)| _ = scope.parameter(parameter, layout));
         };
-        let body = self.open(id, 0, &[], &mut Vec::new(), declare, |_| outputs.to_vec());
-        self.close(id, Basis::Node(id), operands.into(), vec![body], &[], outputs);
+        let body = self.open(id, 0, &[], &mut Captures::default(), declare, |_| outputs.to_vec());
+        self.close(id, Basis::Node(id), operands.into(), vec![body], &Captures::default(), outputs);
     }
 
     /// The body of a manual region is already per-device along its axes, so it is lowered in place over the rest.
@@ -199,7 +199,7 @@ impl<'a> Scope<'a, '_> {
         id: NodeId,
         number: usize,
         offers: &[(usize, Offer)],
-        captures: &mut Vec<(usize, Layout)>,
+        captures: &mut Captures,
         declare: impl FnOnce(&mut Scope),
         returned: impl FnOnce(&mut Scope) -> Vec<Layout>,
     ) -> Open {
@@ -229,7 +229,7 @@ impl<'a> Scope<'a, '_> {
         basis: Basis,
         mut operands: Tiles,
         regions: Vec<Open>,
-        captures: &[(usize, Layout)],
+        captures: &Captures,
         layouts: &[Layout],
     ) {
         let node = &self.source[id];

@@ -16,6 +16,9 @@ use crate::shardings::RegionFacts;
 use crate::strategy::{Chooser, Offer};
 use crate::witness::{Basis, Tile, TileId, Witness};
 
+/// Operands of an op with regions, by number, each with a layout in which a region reads it.
+pub type Captures = indexmap::IndexSet<(usize, Layout), rustc_hash::FxBuildHasher>;
+
 /// Ops that are at most this many apart always share a gather.
 const NEARBY: usize = 64;
 
@@ -47,7 +50,7 @@ pub struct Scope<'a, 's> {
     pub follows_operands: bool,
     pub slots: Vec<Slot>,
     /// The tiles that the region's op passes in besides its carried values: an operand's number, and a layout.
-    pub captures: Vec<(usize, Layout)>,
+    pub captures: Captures,
     /// The parameters that exist for the first captures.
     captured: Vec<Value>,
 }
@@ -79,7 +82,7 @@ impl<'a, 's> Scope<'a, 's> {
         let mut expected = context.shardings.layouts[facts.first..][..source.value_bound()].to_vec();
         terms::expect_constrained(source, facts, &mut expected);
         let (slots, deferrable) = (vec![Slot::default(); source.value_bound()], terms::deferrable(source, facts, []));
-        let (witness, captures, captured) = (Witness::default(), Vec::new(), Vec::new());
+        let (witness, captures, captured) = (Witness::default(), Captures::default(), Vec::new());
         Self {
             source,
             facts,
@@ -238,10 +241,8 @@ impl<'a, 's> Scope<'a, 's> {
             Offer::Held([held, _]) | Offer::Invariant { layout: held, .. } => held,
         };
         if self.existing(value, passed).is_none() {
-            let at =
-                self.captures.iter().position(|&capture| capture == (operand, passed)).unwrap_or(self.captures.len());
-            if at == self.captures.len() {
-                self.captures.push((operand, passed));
+            let (at, is_new) = self.captures.insert_full((operand, passed));
+            if is_new {
                 self.declare_captures(|_| self.source.ty(value));
             }
             self.receive(Tile { value, local: self.captured[at], layout: passed });

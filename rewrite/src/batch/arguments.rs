@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use cranelift_entity::SecondaryMap;
+use rustc_hash::FxHashSet;
 use shardwright_graph::{ElementType, Op, Region, Type, Value};
 
 use super::BatchError;
@@ -14,8 +15,8 @@ const ARGUMENTS_SHOWN: usize = 4;
 /// Random keys and single rows are left out, and so are, if that settles it, arguments with the type of a result, as
 /// weights have that of their gradients.
 pub fn batch_arguments(step: &Region) -> Result<Vec<usize>, BatchError> {
-    let (updated, results) = (updated(step), step.types(step.outputs()));
-    let by_size = |skipped: &[Type]| {
+    let (updated, results) = (updated(step), FxHashSet::from_iter(step.types(step.outputs())));
+    let by_size = |skipped: &FxHashSet<Type>| {
         let mut groups = BTreeMap::<usize, Vec<usize>>::new();
         for (at, &parameter) in step.parameters().iter().enumerate() {
             let ty = step.ty(parameter);
@@ -28,7 +29,7 @@ pub fn batch_arguments(step: &Region) -> Result<Vec<usize>, BatchError> {
         }
         groups
     };
-    let groups = by_size(&[]);
+    let groups = by_size(&FxHashSet::default());
     if let Some(only) = [&groups, &by_size(&results)].into_iter().find(|groups| groups.len() == 1) {
         return Ok(only.values().flatten().copied().collect());
     }

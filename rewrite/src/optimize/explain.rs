@@ -60,7 +60,8 @@ pub(super) fn explain(region: &Region, saturated: &Saturated, choices: &Choices)
 /// An e-graph with a leaf for each term, under the same number and in the same classes.
 fn replay(saturated: &Saturated) -> EGraph<Leaf, ()> {
     let graph = &saturated.graph;
-    let mut proofs = EGraph::default().with_explanations_enabled();
+    // Looking for the shortest proof would go through the whole graph for each value.
+    let mut proofs = EGraph::default().with_explanations_enabled().without_explanation_length_optimization();
     for at in 0..graph.terms().len() {
         proofs.add(Leaf::Term(at));
     }
