@@ -56,15 +56,17 @@ impl<'a> Prices<'a> {
     /// The seconds from each of `from` to each of `to`, row by row.
     pub fn table(&mut self, ty: Type, from: &[Layout], to: &[Layout]) -> Vec<f64> {
         let [from, to] = [from, to].map(|layouts| Vec::from_iter(layouts.iter().map(|&layout| self.end(ty, layout))));
-        let mut table = Vec::with_capacity(from.len() * to.len());
+        let (is_many, mut table) = (self.axes.len() > FEW_AXES, Vec::with_capacity(from.len() * to.len()));
         for from in &from {
             table.extend(to.iter().map(|to| match from.cast.zip(to.cast) {
                 _ if from.layout == to.layout => 0.0,
-                Some((before, after)) if from.is_even_where_it_differs(to) => {
+                Some((before, after))
+                    if from.uneven | to.uneven == 0 || is_many && from.is_even_where_it_differs(to) =>
+                {
                     let [fixed, each] = self.rates(before, after);
                     fixed + each * from.bytes
                 }
-                Some(_) if self.axes.len() > FEW_AXES && from.loses_axes_to(to) && to.loses_axes_to(from) => {
+                Some(_) if is_many && from.loses_axes_to(to) && to.loses_axes_to(from) => {
                     self.planner.seconds_through_whole(ty, from.layout, to.layout)
                 }
                 _ => self.planner.seconds(ty, from.layout, to.layout),
@@ -134,7 +136,7 @@ impl<'a> Prices<'a> {
 impl End {
     fn is_even_where_it_differs(&self, other: &Self) -> bool {
         let uneven = self.uneven | other.uneven;
-        uneven == 0 || self.pairs(other).enumerate().all(|(dim, (own, theirs))| own == theirs || uneven >> dim & 1 == 0)
+        self.pairs(other).enumerate().all(|(dim, (own, theirs))| own == theirs || uneven >> dim & 1 == 0)
     }
 
     /// Whether it splits a dimension that `other` does not split alike.
