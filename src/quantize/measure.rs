@@ -33,7 +33,8 @@ struct Squares {
 }
 
 impl Runnable {
-    pub fn new(module: Module) -> Result<Self, Cause> {
+    pub fn new(mut module: Module) -> Result<Self, Cause> {
+        shardwright_rewrite::round_operands(&mut module);
         let options = Options { ignore_annotations: true, ..Options::default() };
         let pipeline = Pipeline::start_from(module, None, None, &options, DEFAULT_CHIP)?.optimize().partition()?;
         Ok(Self(pipeline.module, pipeline.cluster))
