@@ -20,6 +20,9 @@ use shardwright::{Budget, Inputs, Options, QuantizeOptions, RunOptions, Variatio
 
 create_exception!(shardwright, Error, PyException, "Bad input: a program, an option or a file.");
 
+#[global_allocator]
+static ALLOCATOR: shardwright::cli::Allocator = shardwright::cli::Allocator;
+
 /// How often a long call looks for Ctrl-C and reports progress.
 const TICK: Duration = Duration::from_millis(100);
 

@@ -169,7 +169,8 @@ def test_a_sweep_of_services_picks_the_most_throughput_under_a_limit():
 
 def test_ctrl_c_returns_from_a_run_that_never_ends():
     script = """
-import _thread, threading, jax, numpy, shardwright
+import _thread, signal, threading, jax, numpy, shardwright
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A job in the background starts with none.
 forever = jax.jit(lambda x: jax.lax.while_loop(lambda i: i > 0, abs, x)).lower(1).as_text()
 try:
     threading.Timer(1, _thread.interrupt_main).start()
