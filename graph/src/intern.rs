@@ -19,7 +19,8 @@ const RECENT_SLOTS: usize = 4096;
 
 thread_local! {
     /// What this thread interned last, by hash. The pool itself has one lock for each type, for which threads would queue.
-    static RECENT: [Cell<Option<&'static dyn Any>>; RECENT_SLOTS] = const { [const { Cell::new(None) }; RECENT_SLOTS] };
+    /// It is boxed so that starting a thread does not have to clear it.
+    static RECENT: Box<[Cell<Option<&'static dyn Any>>]> = vec![Cell::new(None); RECENT_SLOTS].into();
 }
 
 /// What can be interned.

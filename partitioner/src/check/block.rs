@@ -18,7 +18,7 @@ pub struct Index {
 pub type Indices = SmallVec<[Index; 4]>;
 
 /// A box of elements, one for each `k` below `counts`, of a value on one device.
-#[derive(Clone, Debug)]
+#[derive(Debug)]
 pub struct Block {
     pub counts: SmallVec<[i64; 4]>,
     /// Where each element is in the value that the block has been followed to.
@@ -37,6 +37,8 @@ pub enum Leaf {
     Constant(Literal),
 }
 
+pub type Leaves = SmallVec<[(Block, Leaf); 1]>;
+
 /// For each permute of some per-device code, the rank that sends to each receiver.
 pub struct Senders(FxHashMap<Intern<Collective>, FxHashMap<usize, usize>>);
 
@@ -49,6 +51,14 @@ pub struct Walk<'a> {
     pub stops: &'a (dyn Fn(Value) -> bool + Sync),
     /// Which operand to follow through the one op that may combine two elements.
     pub side: Option<usize>,
+}
+
+/// Where one step back takes a block.
+enum Way {
+    /// All of it goes on to this value.
+    Whole(Value),
+    /// Its parts have been queued.
+    Parted,
 }
 
 impl Senders {
@@ -68,6 +78,14 @@ impl Senders {
 impl Index {
     pub fn fixed(start: i64) -> Self {
         Self { variable: 0, start, stride: 0 }
+    }
+}
+
+impl Clone for Block {
+    /// A `SmallVec` clones item by item, which is several times as slow as a copy.
+    fn clone(&self) -> Self {
+        let (at, companion) = (Indices::from_slice(&self.at), Indices::from_slice(&self.companion));
+        Self { counts: SmallVec::from_slice(&self.counts), at, companion, ..*self }
     }
 }
 
@@ -138,48 +156,55 @@ impl Block {
         (index.start, index.stride) = (offset + index.start * scale, index.stride * scale);
     }
 
-    /// Cuts the block into the part within a box, moved to the box's own indices, and the rest.
-    fn cut_box(self, starts: &[i64], sizes: &[usize]) -> (Option<Self>, Vec<Self>) {
-        let (mut inside, mut outside) = (Some(self), Vec::new());
+    /// The part of the block within a box, moved to the box's own indices. The other parts go to `outside`.
+    fn cut_box(mut self, starts: &[i64], sizes: &[usize], mut outside: impl FnMut(Self)) -> Option<Self> {
         for (dim, (&start, &size)) in starts.iter().zip(sizes).enumerate() {
-            for (part, is_inside) in
-                inside.take().into_iter().flat_map(|block| block.cut(dim, Mask::range(start, start + size as i64)))
-            {
-                if is_inside { inside = Some(part) } else { outside.push(part) }
+            let ((least, greatest), end) = (self.bounds(self.at[dim]), start + size as i64);
+            if least < start || end <= greatest {
+                let mut inside = None;
+                for (part, is_inside) in self.cut(dim, Mask::range(start, end)) {
+                    if is_inside { inside = Some(part) } else { outside(part) }
+                }
+                self = inside?;
             }
         }
-        if let Some(block) = &mut inside {
-            starts.iter().enumerate().for_each(|(dim, &start)| block.map(dim, -start, 1));
-        }
-        (inside, outside)
+        starts.iter().enumerate().for_each(|(dim, &start)| self.map(dim, -start, 1));
+        Some(self)
     }
 }
 
 impl Walk<'_> {
     /// The parts of `block` of `value`, each with where it comes from.
-    pub fn leaves(&self, value: Value, block: Block) -> Vec<(Block, Leaf)> {
-        let (mut pending, mut leaves) = (vec![(value, block)], Vec::new());
-        while let Some((value, mut block)) = pending.pop() {
-            let node = self.region.definition(value);
-            let constant = || self.region.splat(value).cloned();
-            let leaf = match (self.stops)(value) {
-                true if self.senders.is_some() => Some(Leaf::Value(value)),
-                stops => match constant() {
-                    Some(literal) => Some(Leaf::Constant(literal)),
-                    None if stops || self.step(node, &block, &mut pending).is_none() => {
-                        Some(self.dead_end(node, &block).unwrap_or(Leaf::Value(value)))
-                    }
-                    None => None,
-                },
-            };
-            if let Some(leaf) = leaf {
+    pub fn leaves(&self, mut value: Value, mut block: Block) -> Leaves {
+        let (mut pending, mut leaves) = (Vec::new(), Leaves::new());
+        loop {
+            if let Some(leaf) = self.follow(value, &mut block, &mut pending) {
                 if matches!(leaf, Leaf::Constant(_)) {
                     block.at.clear();
                 }
                 leaves.push((block, leaf));
             }
+            let Some(next) = pending.pop() else { return leaves };
+            (value, block) = next;
         }
-        leaves
+    }
+
+    /// Takes `block` back to its leaf, or until it is cut into parts that are left in `pending`.
+    fn follow(&self, mut value: Value, block: &mut Block, pending: &mut Vec<(Value, Block)>) -> Option<Leaf> {
+        loop {
+            let (node, stops) = (self.region.definition(value), (self.stops)(value));
+            if stops && self.senders.is_some() {
+                return Some(Leaf::Value(value));
+            }
+            if let Some(literal) = self.region.splat(value) {
+                return Some(Leaf::Constant(literal.clone()));
+            }
+            match if stops { None } else { self.step(node, block, pending) } {
+                Some(Way::Whole(next)) => value = next,
+                Some(Way::Parted) => return None,
+                None => return Some(self.dead_end(node, block).unwrap_or(Leaf::Value(value))),
+            }
+        }
     }
 
     /// A device that a permute sends nothing gets zeros.
@@ -196,9 +221,10 @@ impl Walk<'_> {
         (node.operands.len() == 1).then(|| sender.map(|&sender| axes.with_index(position, sender)))
     }
 
-    /// Adds the parts of the operands that `block` of a node's result comes from, unless the node does more.
-    fn step(&self, node: &Node, block: &Block, next: &mut Vec<(Value, Block)>) -> Option<()> {
-        let (operands, mut block) = (&node.operands, block.clone());
+    /// Moves `block` of a node's result to the operand that it comes from, or adds its parts to `next`. It stays as it is
+    /// if the node does more than move elements.
+    fn step(&self, node: &Node, block: &mut Block, next: &mut Vec<(Value, Block)>) -> Option<Way> {
+        let operands = &node.operands;
         let shape = |at: usize| self.region.ty(operands[at]).shape();
         match node.op {
             Op::Slice(dims) => {
@@ -218,15 +244,15 @@ impl Walk<'_> {
             }
             Op::Collective(_) => block.position = self.sender(node, block.position)??,
             Op::Binary(op) if self.senders.is_some() && block.combined.is_none() => {
-                next.push((operands[self.side?], Block { combined: Some(op), ..block }));
-                return Some(());
+                let operand = operands[self.side?];
+                block.combined = Some(op);
+                return Some(Way::Whole(operand));
             }
             Op::Select if self.senders.is_some() => {
                 let (dim, mask) = Mask::of(self.region, operands[0], block.position)?;
-                next.extend(
-                    block.cut(dim, mask).into_iter().map(|(part, holds)| (operands[if holds { 1 } else { 2 }], part)),
-                );
-                return Some(());
+                let parts = block.clone().cut(dim, mask).into_iter();
+                next.extend(parts.map(|(part, holds)| (operands[if holds { 1 } else { 2 }], part)));
+                return Some(Way::Parted);
             }
             Op::Concatenate(dim) => {
                 let (mut start, (least, greatest)) = (0, block.bounds(block.at[dim]));
@@ -242,20 +268,19 @@ impl Walk<'_> {
                     }
                     start = end;
                 }
-                return Some(());
+                return Some(Way::Parted);
             }
             Op::Pad(dims) => {
-                pad(node, &dims, shape(0), block, next);
-                return Some(());
+                pad(node, &dims, shape(0), block.clone(), next);
+                return Some(Way::Parted);
             }
             Op::DynamicUpdateSlice | Op::Scatter(..) => return self.update(node, block, next),
             _ => return None,
         }
-        next.push((operands[0], block));
-        Some(())
+        Some(Way::Whole(operands[0]))
     }
 
-    fn update(&self, node: &Node, block: Block, next: &mut Vec<(Value, Block)>) -> Option<()> {
+    fn update(&self, node: &Node, block: &Block, next: &mut Vec<(Value, Block)>) -> Option<Way> {
         let (whole, update) = (node.operands[0], node.operands[if node.op == Op::DynamicUpdateSlice { 1 } else { 2 }]);
         let starts = self.starts(node, update, block.position)?;
         let (dims, combined): (SmallVec<[_; 6]>, _) = match node.op {
@@ -270,8 +295,14 @@ impl Walk<'_> {
             _ => ((0..starts.len()).map(Some).collect(), None),
         };
         let sizes: Shape = dims.iter().map(|dim| dim.map_or(1, |dim| self.region.ty(update).shape()[dim])).collect();
-        let (inside, outside) = block.cut_box(&starts, &sizes);
-        next.extend(outside.into_iter().map(|part| (whole, part)));
+        let misses = |((&index, &start), &size): ((&Index, &i64), &usize)| {
+            let (least, greatest) = block.bounds(index);
+            greatest < start || start + size as i64 <= least
+        };
+        if block.at.iter().zip(&starts).zip(&sizes).any(misses) {
+            return Some(Way::Whole(whole));
+        }
+        let inside = block.clone().cut_box(&starts, &sizes, |part| next.push((whole, part)));
         next.extend(inside.map(|mut part| {
             part.combined = part.combined.or(combined.map(|(op, _)| op));
             if matches!(combined, Some((_, 0))) {
@@ -281,7 +312,7 @@ impl Walk<'_> {
             part.at = part.at.iter().zip(&dims).filter_map(|(&index, dim)| dim.map(|_| index)).collect();
             (update, part)
         }));
-        Some(())
+        Some(Way::Parted)
     }
 
     /// The clamped starts of a node's one window.
@@ -293,6 +324,10 @@ impl Walk<'_> {
         let starts =
             node.operands[node.operands.len().checked_sub(whole.len())?..].iter().zip(whole.iter().zip(window));
         let start = |(&start, (whole, window)): (&Value, (&usize, &usize))| {
+            // Whatever it is, a start is clamped to zero if the window is the whole dimension.
+            if whole == window {
+                return Some(0);
+            }
             Some(number(self.region, start, position)?.clamp(0, (whole - window) as i64))
         };
         starts.map(start).collect::<Option<_>>().filter(|_| !matches!(node.op, Op::Scatter(..)))

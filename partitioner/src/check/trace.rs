@@ -10,7 +10,7 @@ use rayon::prelude::*;
 use shardwright_graph::*;
 use smallvec::SmallVec;
 
-use super::block::{Block, Index, Leaf, Walk};
+use super::block::{Block, Index, Leaf, Leaves, Walk};
 use super::position::Mask;
 use super::{Flaw, Frame, Shared, Verdict, require};
 use crate::witness::Tile;
@@ -179,12 +179,12 @@ impl Comparison<'_> {
                     .iter()
                     .all(|axes| axes.index(position) == axes.index(part.position));
             let combined = block.combined.take();
-            let mut leaves = self.original(tile.value, block, None).into_iter();
+            let leaves = self.original(tile.value, block, None);
             let is_plain_fill =
                 is_filled && layout.is_replicated() && matches!(self.extent.fill, Some(Fill::Constant(_)));
             is_real
                 && (same_term || is_plain_fill)
-                && leaves.all(|(block, leaf)| self.matches(Block { combined, ..block }, &leaf, is_filled))
+                && leaves.iter().all(|(block, leaf)| self.matches(Block { combined, ..block.clone() }, leaf, is_filled))
         })
     }
 
@@ -203,11 +203,11 @@ impl Comparison<'_> {
             }
             (true, None) => return false,
         };
-        let mut parts = self.original(value, block, self.side).into_iter();
-        parts.all(|(part, own)| own == *leaf && part.at == part.companion && part.combined == combined)
+        let parts = self.original(value, block, self.side);
+        parts.iter().all(|(part, own)| own == leaf && part.at == part.companion && part.combined == combined)
     }
 
-    fn original(&self, value: Value, block: Block, side: Option<usize>) -> Vec<(Block, Leaf)> {
+    fn original(&self, value: Value, block: Block, side: Option<usize>) -> Leaves {
         let source = self.frame.source;
         let combines = |at: Value| matches!(source.definition(at).op, Op::Scatter(_, Combiner::Binary(_)));
         let stops = |at: Value| at <= self.floor || (at != value && combines(at));
