@@ -106,6 +106,20 @@ pub trait WithTile {
     fn with<T: Tile>(self) -> Self::Output;
 }
 
+/// Repeats a statement for each row of the tallest tile, without a loop.
+macro_rules! for_each_row {
+    (|$row:ident| $body:expr) => {
+        for_each_row!(|$row| $body, 0 1 2 3 4 5)
+    };
+    (|$row:ident| $body:expr, $($number:literal)*) => {{
+        const _: [usize; ROWS] = [$($number),*];
+        $({
+            let $row: usize = $number;
+            $body
+        })*
+    }};
+}
+
 macro_rules! tile {
     (
         $(#[$features:meta])* $name:ident: [$in:ty; $group:expr] as $word:ty => [$sum:ty; $lanes:expr] as $vector:ty, $vectors:expr,
@@ -141,7 +155,7 @@ macro_rules! tile {
                             }
                         }
                     }
-                    for (row, sums) in sums.iter().enumerate() {
+                    let store = |row: usize, sums: [$vector; V]| {
                         for (at, sum) in sums.iter().enumerate() {
                             let place = out.add(row * out_apart).cast::<[$sum; $lanes]>().add(at);
                             let mut lanes = std::mem::transmute_copy::<_, [$sum; $lanes]>(sum);
@@ -151,7 +165,10 @@ macro_rules! tile {
                             }
                             place.write_unaligned(lanes);
                         }
-                    }
+                    };
+                    // If the compiler leaves a loop over the rows rolled, it keeps the sums in memory at every step above,
+                    // and products take twice as long.
+                    for_each_row!(|row| if row < R { store(row, sums[row]) });
                 }
             }
 
@@ -178,7 +195,7 @@ mod x86 {
     use std::mem::transmute;
     use std::ops::Add;
 
-    use super::{Operands, Tile};
+    use super::{Operands, ROWS, Tile};
 
     tile!(#[target_feature(enable = "avx512f")] WideF32: [f32; 1] as f32 => [f32; 16] as __m512, 4,
         splat: _mm512_set1_ps, step: |sum, x, y| _mm512_fmadd_ps(x, y, sum), add: Add::add);
