@@ -96,7 +96,7 @@ pub fn check(
         return Err(at_boundary());
     }
     let inputs = main.body.parameters().iter().zip(local.parameters()).zip(&*program.inputs);
-    let given = inputs.map(|((&value, &local), &(_, layout))| (value, local, layout)).collect();
+    let given = Given::new(inputs.map(|((&value, &local), &(_, layout))| (value, local, layout)));
     let outputs: Vec<_> =
         local.outputs().iter().zip(&*program.outputs).map(|(&local, &(_, layout))| (local, layout)).collect();
     let mut shared = Shared {
@@ -127,8 +127,24 @@ struct Shared {
 
 type RelationKey = (Intern<Signature>, SmallVec<[Layout; 4]>);
 
-/// The claims that hold on entry to a region: an original parameter, a per-device value and a layout.
-type Given = FxHashSet<(Value, Value, Layout)>;
+/// The claims that hold on entry to a region.
+#[derive(Default)]
+struct Given {
+    /// An original parameter, a per-device value and a layout.
+    claims: FxHashSet<(Value, Value, Layout)>,
+    /// For an original parameter that receives the same value as an earlier one: that one, whose claims it shares.
+    twins: FxHashMap<Value, Value>,
+}
+
+impl Given {
+    fn new(claims: impl Iterator<Item = (Value, Value, Layout)>) -> Self {
+        Self { claims: claims.collect(), ..Self::default() }
+    }
+
+    fn holds(&self, tile: &Tile) -> bool {
+        self.claims.contains(&(*self.twins.get(&tile.value).unwrap_or(&tile.value), tile.local, tile.layout))
+    }
+}
 
 /// An original region, and the per-device region that has its code.
 #[derive(Clone, Copy)]
@@ -235,9 +251,7 @@ impl Frame<'_> {
         let code = self.code(derivation, &mut rests_on);
         let mut algorithm = None;
         match step.basis {
-            Basis::Parameter
-                if conclusions.iter().all(|tile| given.contains(&(tile.value, tile.local, tile.layout))) =>
-            {
+            Basis::Parameter if conclusions.iter().all(|tile| given.holds(tile)) => {
                 return Ok(());
             }
             Basis::Parameter => Err(Flaw::Region),

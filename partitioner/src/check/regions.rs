@@ -25,19 +25,25 @@ impl<'a> Frame<'a> {
             (usize::from(node.op == Op::Case), if node.op == Op::While { conclusions.len() } else { 0 });
         let layouts: Vec<_> = conclusions.iter().map(|tile| tile.layout).collect();
         let algorithm = if let Basis::Algorithm(_, algorithm) = step.basis { Some(algorithm) } else { None };
-        let mut captured = FxHashMap::<Value, Vec<usize>>::default();
-        for (place, &operand) in node.operands[skipped..].iter().enumerate().skip(carried) {
-            captured.entry(operand).or_default().push(place);
+        // The first place at which the regions receive each captured value.
+        let (operands, mut captured) = (&node.operands[skipped..], FxHashMap::<Value, usize>::default());
+        let mut twins = Vec::new();
+        for (place, &operand) in operands.iter().enumerate().skip(carried) {
+            let first = *captured.entry(operand).or_insert(place);
+            twins.extend((first != place).then_some((place, first)));
         }
         for (number, (source, own)) in node.regions.iter().zip(&local.regions).enumerate() {
             let frame = self.inner(id, number, own, derivation).ok_or_else(|| blame(Flaw::Region))?;
-            let mut given = Given::default();
+            let (mut given, parameters) = (Given::default(), source.parameters());
+            given.twins.extend(twins.iter().map(|&(place, first)| (parameters[place], parameters[first])));
             for (at, (tile, &parameter)) in premises[skipped..].iter().zip(own.parameters()).enumerate() {
                 // What a loop carries changes as it runs, so it stands for its own parameter only.
-                let own = (at < carried && node.operands[skipped + at] == tile.value).then_some(at);
-                let shared = captured.get(&tile.value).filter(|_| at >= carried).into_iter().flatten().copied();
-                let places = own.into_iter().chain(shared);
-                given.extend(places.map(|place| (source.parameters()[place], parameter, tile.layout)));
+                let place = if at < carried {
+                    (operands[at] == tile.value).then_some(at)
+                } else {
+                    captured.get(&tile.value).copied()
+                };
+                given.claims.extend(place.map(|place| (parameters[place], parameter, tile.layout)));
             }
             let returned = match (node.op == Op::While && number == 0, algorithm) {
                 (false, _) => layouts.clone(),
@@ -68,12 +74,8 @@ impl<'a> Frame<'a> {
         let inside = tiles.map(|(tile, sharding)| Some((tile.local, self.inside(tile, sharding.layout, manual.axes)?)));
         let inside = inside.collect::<Option<Vec<_>>>().ok_or_else(|| blame(Flaw::Layout))?;
         let (inputs, outputs) = inside.split_at(premises.len());
-        let given = node.regions[0]
-            .parameters()
-            .iter()
-            .zip(inputs)
-            .map(|(&value, &(local, layout))| (value, local, layout))
-            .collect();
+        let claims = node.regions[0].parameters().iter().zip(inputs);
+        let given = Given::new(claims.map(|(&value, &(local, layout))| (value, local, layout)));
         let frame = self.inner(id, 0, self.local, derivation).ok_or_else(|| blame(Flaw::Region))?;
         let used = Frame { manual: self.manual.union(manual.axes), ..frame }.check(shared, covered, &given, outputs)?;
         premises.iter().enumerate().filter(|(_, tile)| used.contains(&tile.local)).for_each(|(at, _)| rests_on(at));
